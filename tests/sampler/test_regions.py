@@ -177,7 +177,7 @@ def test_names_past_the_limit_merge_into_one_region_with_one_warning(final, warn
             pass
     with stepwatch.region("forward"):
         pass
-    assert len(process.local.state.spans) <= 2048 + MAX_NAMES + 2
+    assert len(process.running.threads.local.state.spans) <= 2048 + MAX_NAMES + 2
     scrape = final()
     assert len(scrape.all("region_calls_total")) == MAX_NAMES + 2 == 130
     assert scrape("region_calls_total", region=OVERFLOW) == 5000 - MAX_NAMES

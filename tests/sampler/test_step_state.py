@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 
 import pytest
@@ -48,6 +49,19 @@ def with_kept_blocks(steps):
     for _ in range(steps):
         with KEPT["step"], KEPT["region"]:
             work()
+
+
+def test_a_region_around_the_loop_is_closed_by_its_next_use_after_ctrl_c_landed_in_its_exit(site):
+    def interrupt(frame, event, argument):
+        raise KeyboardInterrupt
+
+    stepwatch.start()
+    with pytest.raises(KeyboardInterrupt) as kept, stepwatch.region("epoch"):
+        sys.settrace(interrupt)
+    assert kept.traceback[-2].name == "leave"
+    with_batches(2)
+    assert read_folder(site.runtime)[0][0].region is None
+    assert stepwatch.summary()["stepwatch/region/epoch/calls"] == 1
 
 
 PER_STEP = {"steps": 1, "tokens": 1, "region/forward/calls": 2, "region/attention/calls": 1, "region/eval/calls": 1}

@@ -12,7 +12,7 @@ durations = st.lists(st.floats(-6, 4.5).map(lambda power: 10**power) | st.sample
 def filled(*batches):
     histogram = Histogram()
     for batch in batches:
-        histogram.add_sorted(sorted(batch))
+        histogram.add(list(batch))
     return histogram
 
 

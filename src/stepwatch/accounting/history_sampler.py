@@ -3,12 +3,11 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from time import perf_counter
+from typing import Any
 
 from stepwatch.accounting import collectives
 from stepwatch.accounting.host_counters import GcClock
 from stepwatch.accounting.waits import WaitTimer
-from stepwatch.log import ErrorGuard
 from stepwatch.sampler import accelerator
 from stepwatch.sampler.device import DeviceClock
 from stepwatch.sampler.device_steps import WaitPlace
@@ -22,6 +21,7 @@ _SPACING_S = 0.25
 _MAX_SPACING_S = 1.0
 _EVERY_STEP_UNTIL = 8
 _MAX_QUEUED = 4096
+_DATA_CHECK_S = 2.0  # how often to check whether the loop fetches its batches between steps
 
 
 @dataclass(slots=True, kw_only=True)
@@ -58,55 +58,42 @@ class RawTotals:
 class HistorySampler:
     def __init__(self, steps: Steps, regions: RegionTable, device: DeviceClock, waits: WaitTimer) -> None:
         self.gc_clock = GcClock()
-        self.cpu_seconds = 0.0
-        self._samples: deque[tuple[RawTotals, RegionReading, float]] = deque(maxlen=_MAX_QUEUED)
+        self._samples: deque[tuple[Any, ...]] = deque(maxlen=_MAX_QUEUED)  # the arguments of `_complete`
         self._completed: deque[RawTotals] = deque(maxlen=_MAX_QUEUED)
         self._steps = steps
         self._regions = regions.training
         self._device = device
         self._waits = waits
         self._last_count, self._last_time = 0, 0.0
-        self._data_seconds = 0.0
+        self._data_calls = 0
         self._data_between_steps = False
-        self._compilations_before = compiler_api.compilations()
-        self._compile_seconds_before = compiler_api.compile_seconds()
-        guard = ErrorGuard("the step history has gaps after an error ({error}), so findings may be missing")
-        self._guarded_sample = guard.wrap(self._sample_at_step)
+        self._data_check_due = 0.0
+        self._compiled_before = compiler_api.compile_totals()
 
-    @property
-    def compilations(self) -> int:
-        return max(compiler_api.compilations() - self._compilations_before, 0)
-
-    @property
-    def compile_seconds(self) -> float:
-        return max(compiler_api.compile_seconds() - self._compile_seconds_before, 0.0)
+    def compiled(self, totals: tuple[int, float]) -> tuple[int, float]:
+        """Return the graphs and seconds among torch.compile's totals that came after stepwatch started."""
+        return max(totals[0] - self._compiled_before[0], 0), max(totals[1] - self._compiled_before[1], 0.0)
 
     def on_step(self, now: float) -> tuple[int, float]:
         """Take a sample. This is a `StepListener`."""
-        state = self._steps.state
+        state, waits = self._steps.state, self._waits
         if state.pause:
             return 0, 0.0
-        began = perf_counter()
-        self._guarded_sample(now)
-        apart = math.ceil(_SPACING_S * (state.count - self._last_count) / max(now - self._last_time, 1e-9))
-        # A power of two, so that ranks whose spacing differs still have samples in common.
-        mask = (1 << (apart - 1).bit_length()) - 1 if state.count >= _EVERY_STEP_UNTIL else 0
-        self._last_count, self._last_time = state.count, now
-        self.cpu_seconds += perf_counter() - began
-        return mask, now + _MAX_SPACING_S
-
-    def _sample_at_step(self, now: float) -> None:
-        waits = self._waits
         if collectives.hooks.wanted or waits.count:
             collectives.hooks.attach(waits)
             waits.drop_if_abandoned()
             if self._device.bound:
-                waits.audit.check_for_replays(waits.count, self._steps.state.count)
+                waits.audit.check_for_replays(waits.count, state.count)
             waits.audit.at_sample(*self._device.steps.pop_wait_problems())
-        self._sample(now, self._steps.state.excluded.totals(now))
-        self._data_seconds = self._regions.data_seconds()
-        if self._data_seconds:
+        step_seconds = self._sample(now, state.excluded.totals(now))
+        if now >= self._data_check_due or state.count <= _EVERY_STEP_UNTIL:
+            self._data_calls, self._data_check_due = self._regions.data_calls(), now + _DATA_CHECK_S
             self._steps.call_before_next(self._check_for_data_between_steps)
+        apart = math.ceil(_SPACING_S / step_seconds)
+        # A power of two, so that ranks whose spacing differs still have samples in common.
+        mask = (1 << (apart - 1).bit_length()) - 1 if state.count >= _EVERY_STEP_UNTIL else 0
+        self._last_count, self._last_time = state.count, now
+        return mask, now + _MAX_SPACING_S
 
     def finish(self, last_step_ended: float, now: float) -> None:
         """Sample the last step, and then the time after it, which counts for goodput only."""
@@ -118,51 +105,76 @@ class HistorySampler:
         if state.count:
             self._sample(now, state.excluded.totals(now))
 
-    def _sample(self, now: float, excluded: dict[str, float], read_late: float = 0.0) -> None:
-        """Only copy numbers here. This runs in the step, with cold caches, so `totals` does the sums later."""
+    def _sample(self, now: float, excluded: dict[str, float], read_late: float = 0.0) -> float:
+        """Returns the time per step since the last sample.
+
+        This runs in the step, with cold caches, so it only copies numbers into a tuple.
+        """
         state, work, device = self._steps.state, self._steps.work, self._device
-        clock = "device" if device.measures_regions else "host"
-        reading = self._regions.before_pause if state.pause else self._regions.read()
-        totals = RawTotals(
-            steps=state.count,
-            number=state.last_number,
-            at=now,
-            step_seconds=state.seconds,
-            excluded=excluded,
-            tokens=work.tokens,
-            samples=work.samples,
-            elements=work.elements,
-            workloads=work.workloads,
-            calls=state.activity,
-            gc=self.gc_clock.seconds,
-            compiling=self.compile_seconds,
-            compilations=self.compilations,
-            retries=device.allocator.get("retries", 0),
-            clock=clock,
-            seconds=dict(self._waits.seconds.items()) if clock == "host" else {},
-            steps_covered=state.count,
-            has_device=device.name is not None and (device.bound or device.is_closed),
-            data_between_steps=self._data_between_steps,
-            read_late=read_late,
-        )
-        step_seconds = (now - self._last_time) / max(state.count - self._last_count, 1)
-        self._samples.append((totals, reading, step_seconds))
+        step_seconds = (now - self._last_time) / (state.count - self._last_count or 1) or 1e-9
+        self._samples.append((
+            (state.count, state.last_number, now, state.seconds, excluded, step_seconds, read_late),
+            (work.tokens, work.samples, work.elements, work.workloads, state.activity),
+            self._regions.before_pause if state.pause else self._regions.read(),
+            None if device.measures_regions else {**self._waits.seconds},
+            device.name is not None and (device.bound or device.is_closed),
+            device.allocator.get("retries", 0),
+            self.gc_clock.seconds,
+            compiler_api.compile_totals(),
+            self._data_between_steps,
+        ))  # fmt: skip
+        return step_seconds
 
     def totals(self) -> deque[RawTotals]:
-        """Complete the samples with their regions, and return the queue to take them from. For the side thread."""
+        """Complete the samples, and return the queue to take them from. For the side thread."""
         while self._samples:
-            totals, regions, step_seconds = self._samples.popleft()
-            if totals.clock == "host" and accelerator.any_in_use():
-                totals.clock, totals.seconds = None, {}
-            totals.seconds.update(regions.seconds().items())
-            totals.calls += regions.calls()
-            totals.throttled, totals.in_region = regions.throttled(), regions.in_region
-            if totals.clock == "device":
-                totals.enclosing = regions.open_for(2 * step_seconds)
-            else:
-                totals.self_seconds = regions.self_seconds()
-            self._completed.append(totals)
+            self._completed.append(self._complete(*self._samples.popleft()))
         return self._completed
 
+    def _complete(
+        self,
+        step: tuple[int, int, float, float, dict[str, float], float, float],
+        work: tuple[float, float, int, int, int],
+        regions: RegionReading,
+        host_waits: dict[str | WaitPlace, float] | None,
+        has_device: bool,
+        retries: float,
+        gc: float,
+        compile_totals: tuple[int, float],
+        data_between_steps: bool,
+    ) -> RawTotals:
+        steps, number, at, total_seconds, excluded, step_seconds, read_late = step
+        tokens, samples, elements, workloads, activity = work
+        compilations, compiling = self.compiled(compile_totals)
+        clock = "device" if host_waits is None else None if accelerator.any_in_use() else "host"
+        seconds = host_waits if host_waits and clock else {}
+        seconds.update(regions.seconds().items())
+        return RawTotals(
+            steps=steps,
+            number=number,
+            at=at,
+            step_seconds=total_seconds,
+            excluded=excluded,
+            tokens=tokens,
+            samples=samples,
+            elements=elements,
+            workloads=workloads,
+            calls=activity + regions.calls(),
+            gc=gc,
+            compiling=compiling,
+            compilations=compilations,
+            retries=retries,
+            clock=clock,
+            seconds=seconds,
+            steps_covered=steps,
+            has_device=has_device,
+            data_between_steps=data_between_steps,
+            self_seconds={} if clock == "device" else regions.self_seconds(),
+            throttled=regions.throttled(),
+            in_region=regions.in_region,
+            enclosing=regions.open_for(2 * step_seconds) if clock == "device" else "",
+            read_late=read_late,
+        )
+
     def _check_for_data_between_steps(self) -> None:
-        self._data_between_steps = self._regions.data_seconds() > self._data_seconds + 1e-9
+        self._data_between_steps = self._regions.data_calls() > self._data_calls

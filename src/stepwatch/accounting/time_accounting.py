@@ -20,6 +20,7 @@ from stepwatch.sampler.threads import Threads
 from stepwatch.segment.snapshot import Identity, Layout, TimeBreakdown
 from stepwatch.segment.step_waits import StepWaits
 from stepwatch.segment.writer import SegmentWriter
+from stepwatch.torch_private import compiler_api
 
 # More reasons why waiting is not measured, beside the audit's. Each follows the word "because".
 _NO_DEVICE_TIME = "regions have no device time (see the settings device and device_regions)"
@@ -45,6 +46,7 @@ class TimeAccounting:
         """`began` is the monotonic time that goodput counts from."""
         self.waits = WaitTimer(writer, threads, steps.state, device)
         self._sampler = HistorySampler(steps, regions, device, self.waits)
+        self.sample = self._sampler.on_step  # for the training thread, at the end of some steps
         self._goodput = Goodput(began)
         self._builder = HistoryBuilder(self._goodput)
         self._splits = SplitBuilder()
@@ -59,15 +61,6 @@ class TimeAccounting:
     @property
     def usual_step_seconds(self) -> float:
         return self._builder.usual_step_seconds
-
-    @property
-    def sampling_seconds(self) -> float:
-        """The time that the training thread has spent on history samples."""
-        return self._sampler.cpu_seconds
-
-    def sample(self, now: float) -> tuple[int, float]:
-        """Called at the end of some steps. This is a `StepListener`."""
-        return self._sampler.on_step(now)
 
     def install_hooks(self) -> None:
         self._sampler.gc_clock.open()
@@ -108,6 +101,7 @@ class TimeAccounting:
         builder, point = self._builder, self._builder.point
         measured = self.waits.measured and builder.clock is not None and builder.has_timings
         by_step = self._timeline.waits_by_step if builder.clock == "device" else self.waits.by_step
+        compilations, compile_seconds = self._sampler.compiled(compiler_api.compile_totals())
         return TimeBreakdown(
             goodput=self._goodput.parts(),
             began=self._began_timestamp,
@@ -117,8 +111,8 @@ class TimeAccounting:
             unmeasured_reason=None if measured or identity.world_size == 1 else self._unmeasured_reason(),
             group=_peer_group(identity.rank, layout),
             gc_seconds=self._sampler.gc_clock.seconds,
-            compilations=self._sampler.compilations,
-            compile_seconds=self._sampler.compile_seconds,
+            compilations=compilations,
+            compile_seconds=compile_seconds,
             cpu_wait_seconds=self._cpu_wait.seconds,
             history=builder.history.history(),
             group_waits=builder.group_waits.history(),

@@ -23,7 +23,7 @@ from stepwatch.tracing import answers, folders, rate_limit, request_files
 from stepwatch.tracing.answers import Answer
 from stepwatch.tracing.grammar import read_request
 from stepwatch.tracing.outcomes import accepted_answer
-from stepwatch.tracing.plans import STEPS_TO_PLAN, CapturePlan, agree, read_plan, step_ahead
+from stepwatch.tracing.plans import POLL_S, STEPS_TO_PLAN, CapturePlan, agree, read_plan, step_ahead
 from stepwatch.tracing.request import Request, RequestError, make_request
 
 
@@ -185,7 +185,8 @@ class RequestDispatcher:
         start_step = plan.start_step
         if start_step is None and len(parse_ranks(plan.ranks)) > 1:
             margin_s = self._settings.capture_margin_s if request.margin_s is None else request.margin_s
-            start_step = step_ahead(self._context.ring(), margin_s) + request.lead
+            # Another node may have polled just before the request appeared.
+            start_step = step_ahead(self._context.ring(), margin_s + POLL_S / 2) + request.lead
         return dataclasses.replace(plan, start_step=start_step, finding=pending.finding)
 
     def _was_concluded(self, file: RequestFile) -> bool:

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from stepwatch import ticks
 from stepwatch.formatting import describe
 from stepwatch.log import ErrorGuard, log, reraise_if_from_signal_handler
 from stepwatch.profiler.context import RankContext
@@ -16,9 +17,8 @@ from stepwatch.profiler.request_dispatcher import Neighbours, RequestDispatcher
 from stepwatch.profiler.request_scanner import RequestScanner
 from stepwatch.profiler.trigger_status import StatusWriter, waiting_text
 from stepwatch.ticks import Sleeper, until_tick
-from stepwatch.tracing.plans import CapturePlan
+from stepwatch.tracing.plans import POLL_S, CapturePlan
 
-_POLL_S = 0.5
 _SETTLING_POLL_S = 0.25
 _STANDBY_POLL_S = 2.0
 _CALLER_WAIT_S = 2.0  # the longest that `open` and `close` wait for the thread
@@ -149,6 +149,7 @@ class _Polling:
         self._status = StatusWriter(context)
         self._dispatcher = RequestDispatcher(context, neighbours, submit, self._status)
         self._is_polling_rank = False
+        self._eager_until = time.monotonic() + ticks.EAGER_S
 
     def begin(self, late_since_ns: Callable[[], int | None]) -> None:
         self._scanner.record_initial_state(late_since_ns)
@@ -180,7 +181,9 @@ class _Polling:
     def seconds_to_next_poll(self) -> float:
         if not self._is_polling_rank:
             return until_tick(_STANDBY_POLL_S)
-        return _SETTLING_POLL_S if self._scanner.settling else until_tick(_POLL_S)
+        if self._scanner.settling:
+            return _SETTLING_POLL_S
+        return until_tick(POLL_S / 2 if time.monotonic() < self._eager_until else POLL_S)
 
     def report_unsent(self) -> None:
         for plan in list(self.to_relay):

@@ -37,7 +37,7 @@ class ActivityProbe:
             [calls for _, _, calls, _, _ in readings],
             self._waits.count,
             self.waiting,
-            compiler_api.compilations(),
+            compiler_api.compile_totals()[0],
         )
 
     @property

@@ -58,10 +58,12 @@ def step(number: int | None = None) -> AbstractContextManager[None]:
     """
     if is_dynamo_compiling():
         return nullcontext()
-    if number is None and (local := process.local) is not None:
-        cached = local.cached_step
-        if cached is not None and not cached.depth and not cached.by_name.depth:
-            return cached.block  # type: ignore[no-any-return]
+    if number is None and (cached := process.cached) is not None:
+        try:
+            if not (usual := cached.step).depth and not usual.by_name.depth:
+                return usual.block  # type: ignore[no-any-return]
+        except AttributeError:  # this thread has none yet
+            pass
     return _new_step(number)
 
 
@@ -73,9 +75,10 @@ def _new_step(number: int | None) -> AbstractContextManager[None]:
             raise ValueError(f"number must be from 0 to 2**53 - 1, not {number}")
     if (telemetry := process.running or process.find_running()) is None:
         return NO_OP  # type: ignore[no-any-return]
-    local = telemetry.threads.local
-    if number is None and (local.cached_step is None or (local.cached_step.depth and local.cached_step.is_abandoned())):
-        local.cached_step = CachedStep(telemetry.steps)
+    cached = telemetry.threads.cached
+    usual = getattr(cached, "step", None)
+    if number is None and (usual is None or (usual.depth and usual.is_abandoned())):
+        cached.step = CachedStep(telemetry.steps)
     return StepBlock(telemetry.steps, number)
 
 
@@ -103,12 +106,12 @@ def region(name: str, every: int = 1, min_ms: float = 0.0, enabled: bool = True)
         return nullcontext()
     # The usual calls cost one lookup. Options are checked when that misses, before they are cached.
     if enabled:
-        if (local := process.local) is not None:
+        if (cached := process.cached) is not None:
             try:
-                its_every, its_min_ms, block = local.latest[name]
+                its_every, its_min_ms, block = cached.latest[name]
                 if its_every == every and its_min_ms == min_ms:
                     return block  # type: ignore[no-any-return]
-            except (KeyError, TypeError):  # no signal handler can run in this block, since it makes no call
+            except (AttributeError, KeyError, TypeError):  # no signal handler runs in this block, which makes no call
                 pass
         elif type(name) is str and every == 1 and min_ms == 0.0:
             return NO_OP  # type: ignore[no-any-return]

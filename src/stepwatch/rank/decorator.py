@@ -57,7 +57,7 @@ def _wrap(function: Any, name: str | None, every: int, min_ms: float) -> Any:
         return f"{_class_name(args[0])}.{own_name}" if receiver and args else name
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or process.local is None:
+        if is_dynamo_compiling() or process.cached is None:
             return function(*args, **kwargs)
         with region(named(args) if receiver else name, every, min_ms):
             return function(*args, **kwargs)

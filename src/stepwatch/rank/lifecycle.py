@@ -12,7 +12,6 @@ from stepwatch.log import ErrorGuard, WarnOnce, set_up_logging
 from stepwatch.rank.exits import at_exit, fatal_error
 from stepwatch.rank.placement import default_run
 from stepwatch.rank.telemetry import Telemetry
-from stepwatch.sampler.threads import PerThread
 from stepwatch.tracing.grammar import read_request
 
 _LATE_SETTINGS = ("mesh", "on_capture")
@@ -73,7 +72,7 @@ def check_settings(settings: Mapping[str, object]) -> config.Settings:
 class Lifecycle:
     def __init__(self) -> None:
         self.running: Telemetry | None = None
-        self.local: PerThread | None = None  # `running.threads.local`, which saves `region()` two lookups
+        self.cached: threading.local | None = None  # `running.threads.cached`, which saves `region()` two lookups
         # Stopped, but its profiler is still on, because only the training thread can stop that.
         self.draining: Telemetry | None = None
         self._sampler: Sampler | None = None
@@ -111,7 +110,7 @@ class Lifecycle:
         telemetry = Telemetry(settings, began)
         sampler = Sampler(settings, telemetry)
         try:
-            self.running, self.local, self._sampler = telemetry, telemetry.threads.local, sampler
+            self.running, self.cached, self._sampler = telemetry, telemetry.threads.cached, sampler
             telemetry.open()
         except BaseException:
             self.stop(telemetry, None)
@@ -126,7 +125,7 @@ class Lifecycle:
         with self._lock, guard:
             if telemetry is self.running:
                 try:
-                    self.running, self.local, self._sampler, self._stopped = None, None, None, telemetry
+                    self.running, self.cached, self._sampler, self._stopped = None, None, None, telemetry
                     telemetry.close(crashed)
                 finally:
                     self._finish_stopping()
@@ -164,7 +163,7 @@ class Lifecycle:
             if telemetry:
                 self._inherited.append(telemetry)
                 telemetry.forget_in_fork()
-        self.running = self.local = self.draining = self._sampler = self._stopped = None
+        self.running = self.cached = self.draining = self._sampler = self._stopped = None
 
 
 def _take_late_settings(telemetry: Telemetry, settings: config.Settings, given: list[str]) -> None:

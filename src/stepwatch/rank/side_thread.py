@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from stepwatch import ticks
 from stepwatch.log import ErrorGuard
 from stepwatch.ticks import Sleeper, until_tick
 
@@ -23,6 +24,7 @@ class Task(NamedTuple):
     description: str  # completes "an internal error while ..."
     every_ticks: int
     run: Callable[[], object]
+    every_ticks_at_first: int | None = None  # in the first `EAGER_S`, if it differs
 
 
 def _guard_for(description: str) -> ErrorGuard:
@@ -34,7 +36,7 @@ class SideThread:
         """`flush_backlog` is called at each wake-up, and again every 25 ms for as long as it returns True."""
         self.cpu_seconds = 0.0
         self.tick = 0.0  # the monotonic time at which the latest tick was due
-        self._tasks = [(task.every_ticks, _guard_for(task.description).wrap(task.run)) for task in tasks]
+        self._tasks = [task._replace(run=_guard_for(task.description).wrap(task.run)) for task in tasks]
         self._flush_backlog = _guard_for("flushing durations").wrap(flush_backlog)
         self._calls: deque[tuple[Callable[[], object], threading.Lock]] = deque()
         self._stopping = False
@@ -71,11 +73,11 @@ class SideThread:
             self._thread.join(seconds)
 
     def _run(self) -> None:
-        ticks = 0
+        count, eager_until = 0, time.monotonic() + ticks.EAGER_S
         while self._wait_for_tick():
-            ticks += 1
-            for every_ticks, run in self._tasks:
-                if ticks % every_ticks == 0:
+            count += 1
+            for _, every, run, every_at_first in self._tasks:
+                if count % (every_at_first if every_at_first and self.tick < eager_until else every) == 0:
                     run()
             self.cpu_seconds = time.thread_time()
 

@@ -81,10 +81,8 @@ class Telemetry:
         self._signal = SignalTrigger(settings, warnings, self.captures.on_signal)
         self._side: SideThread = SideThread(self._periodic_tasks(), self.recorder.flush_backlog)
         guard = ErrorGuard("an internal error at a step boundary ({error}); training goes on. Please report it.")
-        self._reclaim_signal = guard.wrap(self._signal.reclaim)
-        self._find_loop = guard.wrap(self.places.find_loop)
         self.steps.call_before_next(guard.wrap(self._on_first_step))
-        self.steps.listen(self._on_sampled_step)
+        self.steps.listen(guard.wrap(self._on_sampled_step))
 
     @property
     def rank(self) -> int:
@@ -96,7 +94,7 @@ class Telemetry:
             Task("sampling the training thread's place", 1, lambda: self.places.sample(self._side.tick)),
             Task("reading the mailbox", 1, self._read_mailbox),
             Task("checking for a stall", 1, self._check_progress),
-            Task("publishing metrics", 2, self._publish),
+            Task("publishing metrics", 4, self._publish, every_ticks_at_first=2),
             Task("checking the runtime folder", 4, self._register),
             Task("looking for a device", 4, self.recorder.device.finder.search_again),
             Task("checking the trigger file's poller", 4, self._triggers.check),
@@ -138,10 +136,11 @@ class Telemetry:
         collectives.hooks.finder.update(self.rank, self.captures.context.topology, is_first_step=True)
 
     def _on_sampled_step(self, now: float) -> tuple[int, float]:
-        self._reclaim_signal()
-        self._find_loop(now)
-        collectives.hooks.finder.update(self.rank, self.captures.context.topology)
-        return self.accounting.sample(now)
+        due = self.accounting.sample(now)
+        self._signal.reclaim()
+        self.places.find_loop(now)
+        collectives.hooks.finder.update(self.node.identity.rank, self.captures.context.topology)
+        return due
 
     def _register(self, first_step: bool = False) -> None:
         if self.node.register(self._encode_snapshot, first_step):
@@ -180,7 +179,7 @@ class Telemetry:
         recorder.flush()
         work, device = recorder.steps.work, recorder.device
         in_threads = self._side.cpu_seconds + self._triggers.cpu_seconds
-        measured_cost = in_threads + device.cost + self.accounting.sampling_seconds
+        measured_cost = in_threads + device.cost + recorder.steps.listener_seconds
         layout = self.accounting.layout(self.node.identity.world_size)
         return Snapshot(
             identity=self.node.identity,

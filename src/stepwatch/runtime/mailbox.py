@@ -48,6 +48,8 @@ class Mailbox:
 
     def has_unread(self) -> bool:
         """Return whether the file has changed since `collect`. This is far cheaper than calling it."""
+        if not (self._offset or os.access(self._path, os.F_OK)):  # the usual case, without the cost of an exception
+            return False
         try:
             found = os.lstat(self._path)
         except OSError as error:

@@ -9,7 +9,6 @@ from stepwatch.segment import recent
 from stepwatch.segment.snapshot import Timed, Timing
 
 T = TypeVar("T")
-_SORT_CHUNK = 4096  # sorting costs least per value at about this size
 
 
 def drain(queue: list[T]) -> list[T]:
@@ -46,13 +45,10 @@ class Aggregate:
         if not seconds:
             return
         timing = self.timed.clocks.get(clock) or self.timed.clocks.setdefault(clock, Timing())
-        timing.seconds += sum(seconds) * weight
+        timing.seconds += (total := sum(seconds)) * weight
         if min_seconds:
-            seconds = [each for each in seconds if each >= min_seconds]
-        for start in range(0, len(seconds), _SORT_CHUNK):
-            chunk = seconds[start : start + _SORT_CHUNK]
-            chunk.sort()
-            timing.histogram.add_sorted(chunk)
+            total = sum(seconds := [each for each in seconds if each >= min_seconds])
+        timing.histogram.add(seconds, total)
         if not captured:
             self._recent[clock].extend(seconds)
 
@@ -78,4 +74,4 @@ class _RecentDurations:
 
     def stats(self) -> dict[str, float]:
         seconds = list(self._seconds)
-        return recent.stats(seconds[len(seconds) - recent.window(self._times, self._total) :])
+        return recent.stats(seconds[len(seconds) - recent.window(list(self._times), self._total) :])

@@ -2,15 +2,17 @@
 
 Python runs signal handlers as a function is entered, so Ctrl-C can land in `__enter__` or `__exit__` and leave a step
 or region open although its block is over. No `try` can prevent that. But a `with` statement holds a reference to the
-bound `__exit__` method for exactly as long as its block runs, and both classes here watch that reference.
+`__exit__` method for exactly as long as its block runs, and both classes here watch that reference.
 """
 
 import sys
 from collections.abc import Callable
+from types import CellType
 from typing import Any
 from weakref import ref
 
 Exit = Callable[[Any, Any, Any], None]
+_FRAMES_HOLD_THEIR_FUNCTION = sys.version_info >= (3, 11)
 
 
 class _LookupOnClass(type):
@@ -52,17 +54,18 @@ class SingleUseBlock(metaclass=_LookupOnClass):
 class ReusableBlock(metaclass=_LookupOnClass):
     """For a context manager that is cached, and must cost `with` nothing but the two calls.
 
-    `with` reads the bound methods straight from the slots. Code that calls `__enter__` and `__exit__` by name holds no
+    `with` reads the two functions straight from the slots. Code that calls `__enter__` and `__exit__` by name holds no
     reference that could be watched, so it gets the methods of `by_name` instead.
     """
 
-    __slots__ = ("__enter__", "__exit__", "_by_name", "_idle_references")
+    __slots__ = ("__enter__", "__exit__", "_by_name", "_cell", "_idle_references")
     __enter__: Callable[[], None]
     __exit__: Exit
 
     def __init__(self, target: Any, by_name: Any) -> None:
-        """`target` has the methods `enter` and `leave`."""
+        """`target` has `enter` and `leave`. If `leave` is a closure, it needs a variable that `enter` does not use."""
         self.__enter__, self.__exit__, self._by_name = target.enter, target.leave, by_name
+        self._cell = _own_cell(target.leave, target.enter) if _FRAMES_HOLD_THEIR_FUNCTION else None
         self._idle_references = self._references()
 
     def __getattribute__(self, name: str) -> Any:
@@ -71,11 +74,18 @@ class ReusableBlock(metaclass=_LookupOnClass):
         return object.__getattribute__(self, name)
 
     def _references(self) -> int:
-        return sys.getrefcount(object.__getattribute__(self, "__exit__"))
+        """A traceback through a closure refers to it too. Such references show in the count of its cell."""
+        references = sys.getrefcount(object.__getattribute__(self, "__exit__"))
+        return references if self._cell is None else references - sys.getrefcount(self._cell)
 
     def running(self) -> int:
         """Return how many `with` blocks are using it."""
         return self._references() - self._idle_references
+
+
+def _own_cell(function: Any, other: Any) -> CellType | None:
+    others = set(map(id, other.__closure__ or ()))
+    return next((cell for cell in function.__closure__ or () if id(cell) not in others), None)
 
 
 class _NoOp(metaclass=_LookupOnClass):

@@ -6,6 +6,7 @@ of call gets a `RegionCall`.
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
 from time import perf_counter
@@ -13,10 +14,11 @@ from typing import Any
 
 from stepwatch.log import ErrorGuard
 from stepwatch.profiler import annotations
-from stepwatch.sampler.blocks import ReusableBlock
+from stepwatch.sampler.blocks import Exit, ReusableBlock
 from stepwatch.sampler.device import DeviceClock
 from stepwatch.sampler.device_events import EventPair
 from stepwatch.sampler.device_steps import DATA
+from stepwatch.sampler.step_state import Detail
 from stepwatch.sampler.steps import Steps
 from stepwatch.sampler.threads import NO_REGION, OpenRegion, Threads, ThreadState
 from stepwatch.sampler.timers import RegionTimer
@@ -45,7 +47,7 @@ def _is_failure(kind: object) -> bool:
 
 def _record_nesting(call: OpenRegion, thread: ThreadState, timer: RegionTimer, seconds: float) -> None:
     """Record which region a call that is about to be closed was in, so that no time is counted twice."""
-    outer = call.outer or NO_REGION
+    outer = call.outer
     if thread.innermost is not call:  # a call that began inside it outlasts it, as a generator's can
         overlap = sum([each.open_seconds() for each in thread.open_regions() if each.outer is call])
         timer.inside[call.name] += overlap
@@ -66,7 +68,7 @@ class RegionCall(OpenRegion):
         self, context: SpanContext, timer: RegionTimer, thread: ThreadState, span: "Span | None", frame_id: int | None
     ) -> None:
         """`frame_id` identifies the frame that runs the `with` block, if there is one."""
-        super().__init__(timer.name, timer.index)
+        super().__init__(timer.name, timer.index, NO_REGION)
         self.thread_id, self.frame_id = get_ident(), frame_id
         self._context, self._timer, self._thread, self._span = context, timer, thread, span
         self._weight = timer.next_weight()
@@ -80,7 +82,7 @@ class RegionCall(OpenRegion):
         context, timer = self._context, self._timer
         self._thread.push(self)
         if self._span:
-            self._span.calls.append(self)
+            self._span.add_call(self)
         if self._captured:
             with _annotation_guard:
                 self._annotation = annotations.begin(annotations.trace_name(timer.name))
@@ -94,7 +96,7 @@ class RegionCall(OpenRegion):
     def _outer_name(self) -> str:
         """Return the region whose time this call's is part of, or "" if there is none or it is inside a pause."""
         pause = self._context.steps.state.pause
-        return self.outer.name if self.outer and (pause is None or pause.owner is self) else ""
+        return self.outer.name if pause is None or pause.owner is self else ""
 
     def open_seconds(self) -> float:
         start = self._start
@@ -118,8 +120,8 @@ class RegionCall(OpenRegion):
             seconds = max(now - start, 0.0)
             self._timer.record(seconds, self._weight, self._captured, failed=_is_failure(kind))
             _record_nesting(self, self._thread, self._timer, seconds * self._weight)
-        if self._span and self in self._span.calls:
-            self._span.calls.remove(self)
+        if self._span:
+            self._span.remove_call(self)
         self._thread.remove(self)
 
     def drop_if_abandoned(self) -> None:
@@ -134,49 +136,75 @@ class Span(OpenRegion):
     The job's `with` statements use `block`. stepwatch's own code calls `enter` and `leave` on spans that have none.
     """
 
-    __slots__ = (
-        "_context", "_detail", "_durations", "_start", "_thread", "_weight", "block", "calls", "timer",
-    )  # fmt: skip
+    __slots__ = ("_context", "_start", "_thread", "_usual", "_weight", "block", "calls", "enter", "leave", "timer")
+    _USUAL_WEIGHT = 1  # how many calls the usual one represents
 
     def __init__(self, context: SpanContext, timer: RegionTimer, for_job: bool) -> None:
-        super().__init__(timer.name, timer.index)
+        super().__init__(timer.name, timer.index, NO_REGION)
         self.timer = timer
         self.calls: list[RegionCall] = []
+        self._usual: Span | None = self  # None while any open call is not a usual one, which saves `leave` a check
         self._context, self._thread = context, context.threads.local.state
-        self._detail = context.steps.state.data_detail if timer.name == DATA else context.steps.state.region_detail
-        self._durations = timer.durations
-        self._start, self._weight = 0.0, 1
+        self._start, self._weight = 0.0, self._USUAL_WEIGHT
+        state = context.steps.state
+        self.enter, self.leave = self._hot_path(state.data_detail if timer.name == DATA else state.region_detail)
         self.block = ReusableBlock(self, by_name=_EnteredByName(self)) if for_job else None
 
-    # Python switches threads and runs signal handlers only at calls and loops. There are none between the checks and
-    # the stores of `enter` and `leave`, which is why both read the clock first.
+    def _hot_path(self, detail: Detail) -> tuple[Callable[[], None], Exit]:
+        """Return `enter` and `leave`. They are closures, because `with` calls a method more slowly.
 
-    def enter(self) -> None:
-        now = perf_counter()
-        if self.outer is not None or self._detail.needed:
-            self.open_call(id(sys._getframe(1)))
-            return
-        thread = self._thread
-        self._start = now
-        self.outer, thread.innermost, thread.cursor[0] = thread.innermost, self, self.index
+        Python switches threads and runs signal handlers only at calls and loops. There are none between the checks
+        and the stores, which is why both read the clock first.
+        """
+        thread, durations = self._thread, self.timer.durations
 
-    def leave(self, kind: object, error: object, traceback: object) -> None:
-        now, thread = perf_counter(), self._thread
-        if kind is None and not self.calls and thread.innermost is self:
-            if self.outer is NO_REGION:
-                thread.innermost, thread.cursor[0], self.outer = NO_REGION, 0, None
-                self._durations.append(now - self._start)
+        def enter() -> None:
+            now = perf_counter()
+            if thread.innermost is detail.usual_outer:
+                self._start = now
+                thread.innermost = self
+            elif detail.needed or self.outer is not NO_REGION or thread.innermost.outermost is self:
+                self.open_call(id(sys._getframe(1)))
                 return
-            if (outer := self.outer) is not None:
-                thread.innermost, thread.cursor[0], self.outer = outer, outer.index, None
-                self.timer.inside[outer.name] += now - self._start
-                self._durations.append(now - self._start)
-                return
-        self.close(kind, id(sys._getframe(1)))
+            else:
+                self._start = now
+                self.outer, self.outermost, thread.innermost = thread.innermost, thread.innermost.outermost, self
+            thread.cursor[0] = self.index
+
+        def leave(kind: object, error: object, traceback: object) -> None:
+            now = perf_counter()
+            if kind is None and thread.innermost is self._usual:
+                if self.outer is NO_REGION:
+                    thread.cursor[0] = 0
+                    thread.innermost = NO_REGION
+                else:
+                    self.timer.inside[self.outer.name] += now - self._start
+                    thread.cursor[0] = self.outer.index
+                    thread.innermost, self.outer, self.outermost = self.outer, NO_REGION, self
+                durations.append(now - self._start)
+            else:
+                self.close(kind, id(sys._getframe(1)))
+
+        return enter, leave
 
     def open_call(self, frame_id: int | None = None, ago: float = 0.0) -> None:
         context = self._context
+        is_open = self.calls or self.outer is not NO_REGION or self._thread.innermost.outermost is self
+        # If only the block that is beginning uses it, an exception has kept the earlier calls from being left.
+        if is_open and frame_id and self.block and self.block.running() == 1:
+            for call in [call for call in self.calls if call.frame_id]:
+                call.close(ABANDONED)
+            self._unlink()
         RegionCall(context, self.timer, context.threads.local.state, self, frame_id).open(ago)
+
+    def add_call(self, call: RegionCall) -> None:
+        self._usual = None
+        self.calls.append(call)
+
+    def remove_call(self, call: RegionCall) -> None:
+        if call in self.calls:
+            self.calls.remove(call)
+        self._usual = None if self.calls or self._weight != self._USUAL_WEIGHT else self
 
     def close(self, kind: object, frame_id: int | None = None, ago: float = 0.0) -> None:
         """End the call that this frame began, else the usual one, else the latest. Do nothing if none is open."""
@@ -184,11 +212,11 @@ class Span(OpenRegion):
         mine = [call for call in calls if call.frame_id == frame_id]
         if frame_id is None:
             mine.sort(key=lambda call: call.thread_id != get_ident())
-        if not mine and self.outer is not None:
+        if not mine and self in self._thread.open_regions():
             seconds, weight = max(perf_counter() - ago - self._start, 0.0), self._weight
             if counted := kind is not ABANDONED and kind is not UNCOUNTED:
                 _record_nesting(self, self._thread, self.timer, seconds * weight)
-            self._thread.remove(self)
+            self._unlink()
             if counted:
                 self.timer.record(seconds, weight, captured=False, failed=_is_failure(kind))
         elif mine or calls:
@@ -207,33 +235,49 @@ class Span(OpenRegion):
 
     def drop_if_abandoned(self) -> None:
         if self.is_abandoned():
-            self._thread.remove(self)
+            self._unlink()
+
+    def _unlink(self) -> None:
+        self._weight, self._usual = self._USUAL_WEIGHT, None if self.calls else self
+        self._thread.remove(self)
 
 
 class ThrottledSpan(Span):
     """With `every`, the usual call is one that is only counted."""
 
     __slots__ = ()
+    _USUAL_WEIGHT = 0
 
-    def enter(self) -> None:
-        if self.outer is not None or self._detail.needed:
-            self.open_call(id(sys._getframe(1)))
-            return
-        thread, timer = self._thread, self.timer
-        self._weight = 0
-        self.outer, thread.innermost, thread.cursor[0] = thread.innermost, self, self.index
-        if timer.calls_to_skip > 0:
-            timer.calls_to_skip -= 1
-        else:
-            self._weight, self._start = timer.next_weight(), perf_counter()
+    def _hot_path(self, detail: Detail) -> tuple[Callable[[], None], Exit]:
+        thread, timer, skipped = self._thread, self.timer, self.timer.skipped
 
-    def leave(self, kind: object, error: object, traceback: object) -> None:
-        thread, outer = self._thread, self.outer
-        if self._weight or kind is not None or self.calls or thread.innermost is not self or outer is None:
-            self.close(kind, id(sys._getframe(1)))
-            return
-        thread.innermost, thread.cursor[0], self.outer = outer, outer.index, None
-        self.timer.skipped.append(None)
+        def enter() -> None:
+            if thread.innermost is detail.usual_outer:
+                thread.innermost = self
+            elif detail.needed or self.outer is not NO_REGION or thread.innermost.outermost is self:
+                self.open_call(id(sys._getframe(1)))
+                return
+            else:
+                self.outer, self.outermost, thread.innermost = thread.innermost, thread.innermost.outermost, self
+            thread.cursor[0] = self.index
+            if timer.calls_to_skip > 0:
+                timer.calls_to_skip -= 1
+            else:
+                self._weight, self._start, self._usual = timer.next_weight(), perf_counter(), None
+
+        def leave(kind: object, error: object, traceback: object) -> None:
+            if kind is None and thread.innermost is self._usual:
+                if self.outer is NO_REGION:
+                    thread.cursor[0] = 0
+                    thread.innermost = NO_REGION
+                else:
+                    thread.cursor[0] = self.outer.index
+                    thread.innermost, self.outer, self.outermost = self.outer, NO_REGION, self
+                skipped.append(None)
+            else:
+                self.close(kind, id(sys._getframe(1)))
+
+        return enter, leave
 
 
 class PausingSpan(Span):
@@ -241,8 +285,14 @@ class PausingSpan(Span):
 
     __slots__ = ()
 
-    def enter(self) -> None:
+    def _hot_path(self, detail: Detail) -> tuple[Callable[[], None], Exit]:
+        return self._enter, self._leave
+
+    def _enter(self) -> None:
         self.open_call(id(sys._getframe(1)))
+
+    def _leave(self, kind: object, error: object, traceback: object) -> None:
+        self.close(kind, id(sys._getframe(1)))
 
 
 class _EnteredByName:

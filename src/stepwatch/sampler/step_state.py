@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from stepwatch.sampler.excluded_time import AFTER_TRAINING, ExcludedTime
+from stepwatch.sampler.threads import NO_REGION
 from stepwatch.segment.layout import CONFIRMED, NO_STEP, OUT_OF_DATA, STAGE_AT
 from stepwatch.segment.writer import SegmentWriter
 
@@ -46,10 +47,14 @@ class Pause(NamedTuple):
 class Detail:
     """Says whether region calls need device events or spans in a trace, and so must leave the hot path."""
 
-    __slots__ = ("needed",)
+    __slots__ = ("needed", "usual_outer")
 
     def __init__(self) -> None:
-        self.needed = False
+        self.set(False)
+
+    def set(self, needed: bool) -> None:
+        # With `usual_outer`, one comparison shows that a call needs no detail and is in no other region.
+        self.needed, self.usual_outer = needed, None if needed else NO_REGION
 
 
 class StepState:
@@ -147,12 +152,14 @@ class StepState:
     def close(self) -> None:
         """The segment keeps its last position, which shows where the rank ended."""
         self.owner, self.phase, self.capturing = None, Phase.CLOSED, False
-        self.region_detail.needed = self.data_detail.needed = False
+        self.region_detail.set(False)
+        self.data_detail.set(False)
 
     def set_detail(self, capturing: bool, device_regions: bool, device_data: bool) -> None:
         if self.phase is not Phase.CLOSED:
-            self.capturing, self.region_detail.needed = capturing, capturing or device_regions
-            self.data_detail.needed = capturing or device_data
+            self.capturing = capturing
+            self.data_detail.set(capturing or device_data)
+            self.region_detail.set(capturing or device_regions)
 
     def announce_delay(self, number: int) -> None:
         """Show an expected pause until the next change, while the profiler starts or stops."""

@@ -15,8 +15,8 @@ from stepwatch.segment.layout import CONFIRMED, NO_STEP, OPENED_AHEAD
 from stepwatch.segment.writer import SegmentWriter
 
 # Called with the time at which a step ended. It returns when to call it again: at the next step whose count has none
-# of the bits of a mask, or that ends after a deadline.
-StepListener = Callable[[float], tuple[int, float]]
+# of the bits of a mask, or that ends after a deadline. After an error it returns None.
+StepListener = Callable[[float], tuple[int, float] | None]
 
 _BACKLOG_MASK = 4095
 
@@ -39,6 +39,7 @@ class Steps:
         self.work = WorkCounter()
         self.aggregate = Aggregate()
         self.recording_costs: deque[float] = deque(maxlen=15)  # how long it took to record some recent steps
+        self.listener_seconds = 0.0
         self._writer = writer
         self._threads = threads
         self._regions = regions
@@ -128,7 +129,9 @@ class Steps:
         if not count & _BACKLOG_MASK:
             self._on_backlog()
         if listener_due:
-            self._listener_mask, self._listener_deadline = self._listener(now)
+            began = monotonic()
+            self._listener_mask, self._listener_deadline = self._listener(now) or (_BACKLOG_MASK, now + 1)
+            self.listener_seconds += monotonic() - began
         if self._captures.attention:
             self._run_capture_hook(NO_STEP, self._captures.after_step, number, ending)
 

@@ -8,14 +8,18 @@ from stepwatch.torch_private import autograd_api
 
 
 class OpenRegion:
-    """A link in a thread's chain of open regions, which runs from the innermost to the outermost."""
+    """A link in a thread's chain of open regions, which runs from the innermost to the outermost.
 
-    __slots__ = ("index", "name", "outer")
+    A closed link looks like an open one that is in no other, so opening and closing such a link does not change it.
+    """
 
-    def __init__(self, name: str, index: int) -> None:
+    __slots__ = ("index", "name", "outer", "outermost")
+
+    def __init__(self, name: str, index: int, outer: "OpenRegion | None" = None) -> None:
         self.name = name
         self.index = index
-        self.outer: OpenRegion | None = None  # None while it is not open
+        self.outer: OpenRegion = outer or self
+        self.outermost: OpenRegion = self
 
     def open_seconds(self) -> float:
         """Return how long the call has been open, or 0 if its region is throttled."""
@@ -45,9 +49,9 @@ class ThreadState:
     def open_regions(self) -> list[OpenRegion]:
         """Return the chain, innermost first."""
         found: dict[OpenRegion, None] = {}
-        region: OpenRegion | None = self.innermost
+        region = self.innermost
         # Threads that share one region object could race the chain into a loop, which must not hang the job.
-        while region is not None and region is not NO_REGION and region not in found:
+        while region is not NO_REGION and region not in found:
             found[region] = None
             region = region.outer
         return list(found)
@@ -55,6 +59,8 @@ class ThreadState:
     def open_names(self) -> tuple[str, ...]:
         """Return each name once, the innermost first."""
         region = self.innermost
+        if region is NO_REGION:
+            return ()
         if region.outer is NO_REGION:  # the usual case
             return (region.name,)
         return tuple({each.name: None for each in self.open_regions()})
@@ -64,18 +70,21 @@ class ThreadState:
         return next((each for each in self.open_regions() if each.open_seconds() > seconds), NO_REGION)
 
     def push(self, region: OpenRegion) -> None:
-        region.outer, self.innermost, self.cursor[0] = self.innermost, region, region.index
+        outermost = region if self.innermost is NO_REGION else self.innermost.outermost
+        region.outer, region.outermost, self.innermost = self.innermost, outermost, region
+        self.cursor[0] = region.index
 
     def remove(self, region: OpenRegion) -> None:
         """Unlink a region wherever it is: coroutines and generators leave theirs in any order."""
-        outer = region.outer or NO_REGION
         if self.innermost is region:
-            self.innermost, self.cursor[0], region.outer = outer, outer.index, None
+            self.cursor[0] = region.outer.index
+            self.innermost, region.outer, region.outermost = region.outer, NO_REGION, region
             return
-        for each in self.open_regions():
+        others = [each for each in self.open_regions() if each is not region]
+        for each in others:
             if each.outer is region:
-                each.outer = outer
-        region.outer = None
+                each.outer, region.outer, region.outermost = region.outer, NO_REGION, region
+            each.outermost = others[-1]
 
     def drop_abandoned(self) -> None:
         for region in self.open_regions():
@@ -93,8 +102,7 @@ class PerThread(threading.local):
     def __init__(self, threads: "Threads") -> None:
         # A checkpointed block runs again on autograd's thread, while the training thread waits in `backward()`.
         self.state: ThreadState = threads.training if autograd_api.is_device_thread() else ThreadState()
-        self.latest = self.state.latest  # saves `region()` a lookup
-        self.cached_step: Any = None
+        threads.cached.latest = self.state.latest
 
 
 class Threads:
@@ -102,6 +110,8 @@ class Threads:
 
     def __init__(self, writer: SegmentWriter) -> None:
         self.training = ThreadState()
+        # What `region()` and `step()` hand out on each thread. Reading a subclass's attributes would take longer.
+        self.cached = threading.local()
         self.local = PerThread(self)
         self.training_id = 0
         self.training_native_id = 0

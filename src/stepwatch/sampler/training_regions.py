@@ -25,13 +25,8 @@ class TrainingRegions:
             open_calls = [(call.name, call.open_seconds()) for call in self._open_calls()]
         return RegionReading([timer.read() for timer in self.timers], open_calls, self._in_pauses)
 
-    def data_seconds(self) -> float:
-        """Return the time in the finished calls of `data`, outside pauses."""
-        seconds = -self._in_pauses.seconds.get(DATA, 0.0)
-        for timer in self.timers:
-            if timer.name == DATA:
-                seconds += timer.read()[1]
-        return seconds
+    def data_calls(self) -> int:
+        return sum([timer.read()[2] for timer in self.timers if timer.name == DATA])
 
     def nesting(self) -> dict[str, dict[str, float]]:
         """Return each nested region's share of its time that is directly inside each other region. Any thread."""

@@ -1,5 +1,6 @@
 """The tokens, samples and FLOPs that a rank has processed."""
 
+import sys
 import threading
 
 _MIN_WORKLOAD_STEPS = 10  # a loop that starts afresh more often, as in meta-learning, is all one workload
@@ -14,22 +15,26 @@ class WorkCounter:
         self._began_after_steps = 0
         self.rejected = 0  # values given to `count()` that could not be used
         self._job_counts = False
+        # With a GIL, Python switches threads only at calls and loops, and `_add` has none.
+        self.add = self._add_with_lock if "t" in sys.abiflags else self._add
         self._lock = threading.RLock()
 
-    def add(self, tokens: float, samples: float, flops: float) -> None:
-        """Add what the job gave to `count()`."""
+    def _add(self, tokens: float, samples: float, flops: float) -> None:
+        """Add what the job gave to `count()`, on any thread."""
+        self._job_counts = True
+        self.tokens += tokens
+        self.samples += samples
+        self.flops += flops
+
+    def _add_with_lock(self, tokens: float, samples: float, flops: float) -> None:
         with self._lock:
-            self._job_counts = True
-            self.tokens += tokens
-            self.samples += samples
-            self.flops += flops
+            self._add(tokens, samples, flops)
 
     def add_inferred(self, tokens: float, samples: float) -> None:
         """Add what an integration has counted, unless the job counts by itself."""
-        with self._lock:
-            if not self._job_counts:
-                self.tokens += tokens
-                self.samples += samples
+        if not self._job_counts:
+            self.tokens += tokens
+            self.samples += samples
 
     def add_elements(self, elements: int) -> None:
         self.elements += elements

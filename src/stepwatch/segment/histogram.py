@@ -3,7 +3,6 @@
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -21,6 +20,7 @@ EDGES = [
     for index in range(_LOWEST_EXPONENT * PER_DOUBLING, _HIGHEST_EXPONENT * PER_DOUBLING + 1)
 ]
 BUCKETS = len(EDGES) + 1
+_SORT_CHUNK = 1024  # adding values costs least per value at about this size
 
 
 def edge_indexes(low: int, high: int, per_doubling: int) -> range:
@@ -61,18 +61,25 @@ class Histogram:
     def count(self) -> int:
         return sum(self.counts)
 
-    def add_sorted(self, seconds: Sequence[float]) -> None:
-        """Add values in ascending order. This takes two searches per bucket, instead of one per value."""
-        if not seconds:
-            return
-        self._extend_to(bisect_left(EDGES, seconds[0]), bisect_left(EDGES, seconds[-1]))
-        position = 0
-        while position < len(seconds):
-            bucket = bisect_left(EDGES, seconds[position])
-            end = bisect_right(seconds, EDGES[bucket], position) if bucket < len(EDGES) else len(seconds)
-            self.counts[bucket - self.first] += end - position
+    def add(self, seconds: list[float], total: float | None = None) -> None:
+        """Add values. A caller that has their `total` can save a pass over them."""
+        self.sum += sum(seconds) if total is None else total
+        for start in range(0, len(seconds), _SORT_CHUNK):
+            chunk = seconds[start : start + _SORT_CHUNK]
+            chunk.sort()
+            self._count_sorted(chunk)
+
+    def _count_sorted(self, seconds: list[float]) -> None:
+        """This takes two searches per bucket, instead of one per value."""
+        low, high = bisect_left(EDGES, seconds[0]), bisect_left(EDGES, seconds[-1])
+        if not self.first <= low <= high < self.first + len(self.counts):
+            self._extend_to(low, high)
+        counts, first, position = self.counts, self.first, 0
+        while (bucket := bisect_left(EDGES, seconds[position], low, high)) < high:
+            end = bisect_right(seconds, EDGES[bucket], position)
+            counts[bucket - first] += end - position
             position = end
-        self.sum += sum(seconds)
+        counts[high - first] += len(seconds) - position
 
     def _extend_to(self, low: int, high: int) -> None:
         if not self.counts:

@@ -1,7 +1,9 @@
 """Decides which samples count as recent, and computes quantiles and rates from them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import filterfalse, pairwise
+from operator import itemgetter
 
 from stepwatch.segment.histogram import nearest_rank
 from stepwatch.segment.layout import StepRecord
@@ -12,25 +14,26 @@ WINDOW_SECONDS = 60.0
 _MIN_SAMPLES = 20
 _STARTUP_SAMPLES = 10
 STATS = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_SECONDS, _ENDED, _CAPTURED = (itemgetter(StepRecord._fields.index(name)) for name in ("seconds", "ended", "captured"))
 
 
 def window(times: Sequence[float], total: int) -> int:
-    """Return how many of the newest samples are recent, given their times and the total number ever taken.
+    """Return how many of the newest samples are recent, given their ascending times and the total number ever taken.
 
     A job's first ten samples include compilation and warm-up. They are dropped one by one as later samples arrive,
     so that at least half of all samples remain.
     """
-    fresh = sum(1 for time in times if times[-1] - time <= WINDOW_SECONDS)
+    fresh = len(times) - bisect_left(times, times[-1] - WINDOW_SECONDS) if times else 0
     return min(len(times), max(fresh, _MIN_SAMPLES), total - min(_STARTUP_SAMPLES, total // 2))
 
 
 def recent_steps(ring: Sequence[StepRecord]) -> list[StepRecord]:
     """Return the recent steps, without those that a capture slowed down."""
-    uncaptured = [step for step in ring if not step.captured]
+    uncaptured = list(filterfalse(_CAPTURED, ring))
     if not uncaptured:
         return []
     total = ring[-1].steps - (len(ring) - len(uncaptured))
-    return uncaptured[len(uncaptured) - window([step.ended for step in uncaptured], total) :]
+    return uncaptured[len(uncaptured) - window(list(map(_ENDED, uncaptured)), total) :]
 
 
 def stats(seconds: Iterable[float]) -> dict[str, float]:
@@ -42,12 +45,16 @@ def stats(seconds: Iterable[float]) -> dict[str, float]:
 
 
 def step_stats(ring: Sequence[StepRecord]) -> dict[str, float]:
-    return stats(step.seconds for step in recent_steps(ring))
+    return stats(map(_SECONDS, recent_steps(ring)))
 
 
 def rates(ring: Sequence[StepRecord]) -> dict[str, float]:
     """Return recent steps and counted work per second of wall time. Time around a capture is left out."""
-    pairs = [(a, b) for a, b in pairwise(recent_steps(ring)) if b.steps == a.steps + 1]
+    steps = recent_steps(ring)
+    if steps and steps[-1].steps - steps[0].steps == len(steps) - 1:  # the usual case: none is left out
+        pairs = [(steps[0], steps[-1])]
+    else:
+        pairs = [(a, b) for a, b in pairwise(steps) if b.steps == a.steps + 1]
     if (elapsed := sum(b.ended - a.ended for a, b in pairs)) < SMALLEST:
         return {}
     return {

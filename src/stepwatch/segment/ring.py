@@ -8,12 +8,15 @@ from functools import cached_property, partial
 from itertools import starmap
 from typing import Any, overload
 
-from stepwatch.segment.layout import RING_AT, RING_STEPS, SEALED_STEP, STEP, STEP_SIZE, StepRecord
+from stepwatch.segment.layout import CHECKSUM, RING_AT, RING_STEPS, SEALED_STEP, STEP, STEP_SIZE, StepRecord, seal
 from stepwatch.wire import LARGEST
 
 _COUNT = struct.Struct(f"<Q{STEP.size - 8}x")  # a step's first field
 _TOP_BYTES_AT = range(15, STEP.size, 8)  # of the step's number and of its doubles
 _SMALL_TOP_BYTES = bytes(range(0x46))  # a double with one of these is from 0 to 2**97
+_ALL_BODIES = struct.Struct(f"{STEP.size}s{CHECKSUM.size}x" * RING_STEPS)
+# A CRC over entries that each end with their own CRC does not depend on what they hold.
+_CHECKSUM_OF_INTACT_RING = zlib.crc32(seal(bytes(STEP.size)) * RING_STEPS)
 _step_record = partial(tuple.__new__, StepRecord)  # like `_make`, but faster
 
 
@@ -36,8 +39,11 @@ class Ring(Sequence[StepRecord]):
     @classmethod
     def from_segment(cls, mapped: bytes) -> "Ring":
         """Take the steps whose checksums match from a segment's mapped part."""
-        sealed = SEALED_STEP.iter_unpack(mapped[RING_AT : RING_AT + RING_STEPS * STEP_SIZE])
-        intact = [body for body, checksum in sealed if zlib.crc32(body) == checksum]
+        sealed = mapped[RING_AT : RING_AT + RING_STEPS * STEP_SIZE]
+        if zlib.crc32(sealed) == _CHECKSUM_OF_INTACT_RING:
+            intact = list(_ALL_BODIES.unpack(sealed))
+        else:
+            intact = [body for body, checksum in SEALED_STEP.iter_unpack(sealed) if zlib.crc32(body) == checksum]
         return cls._checked(b"".join(sorted(intact, key=_COUNT.unpack)))
 
     def to_wire(self, binary: bytearray) -> object:

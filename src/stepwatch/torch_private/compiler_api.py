@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _torch: Any = torch  # torch's private parts have no type annotations
+_EMPTY: dict[str, Any] = {}
 
 
 def never_compiled(function: Callable[..., Any], callees: bool) -> Callable[..., Any]:
@@ -39,17 +40,14 @@ def compiled_module() -> type | None:
     return getattr(importlib.import_module("torch._dynamo"), "OptimizedModule", None)
 
 
-def compilations() -> int:
-    """Return how many graphs torch.compile has made, without importing the compiler."""
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
-
-
-def compile_seconds() -> float:
-    """Return how long torch.compile has spent compiling, without importing the compiler."""
-    module = sys.modules.get("torch._dynamo.utils")
-    if (phases := getattr(module, "cumulative_time_spent_ns", None)) is not None:
+def compile_totals() -> tuple[int, float]:
+    """Return how many graphs torch.compile has made, and how long it has spent on that, without importing it."""
+    if (module := sys.modules.get("torch._dynamo.utils")) is None:
+        return 0, 0.0
+    names = module.__dict__  # some may be missing while it is being imported
+    graphs = names.get("counters", _EMPTY).get("stats", _EMPTY).get("unique_graphs", 0)
+    if (phases := names.get("cumulative_time_spent_ns")) is not None:
         # A backward graph is compiled at its first use, outside its frame's compilation.
-        return float(phases.get("entire_frame_compile", 0) + phases.get("entire_backward_compile", 0)) / 1e9
-    frames = list(getattr(module, "frame_phase_timing", {}).values())  # an older torch keeps seconds per frame
-    return float(sum(each.get("entire_frame_compile", 0.0) for each in frames))
+        return graphs, (phases.get("entire_frame_compile", 0) + phases.get("entire_backward_compile", 0)) / 1e9
+    frames = list(names.get("frame_phase_timing", _EMPTY).values())  # an older torch keeps seconds per frame
+    return graphs, float(sum(each.get("entire_frame_compile", 0.0) for each in frames))

@@ -8,7 +8,7 @@ from zlib import crc32
 
 from stepwatch.log import suppress
 
-# For this long a rank publishes and polls twice as often, since people watch a job as it starts.
+# For this long, ranks and daemons publish and poll twice as often, since people watch a job as it starts.
 EAGER_S = 30.0
 _JITTER_S = 0.1
 _SWEEP_S = 0.5

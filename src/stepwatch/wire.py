@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import json
 import math
+import operator
 import types
 import typing
 from collections.abc import Callable
@@ -46,11 +47,10 @@ def dumps(value: object, binary: bytearray | None = None, indent: int | None = N
     packed = bytearray() if binary is None else binary
 
     def convert(each: Any) -> object:
-        if hasattr(each, "to_wire"):
-            return each.to_wire(packed)
-        return {stored: getattr(each, name) for name, stored in _keys(each.__class__)}
+        return _encoder(each.__class__)(each, packed)
 
-    return json.dumps(value, default=convert, indent=indent, separators=None if indent else (",", ":"))
+    separators = None if indent else (",", ":")
+    return json.dumps(value, default=convert, indent=indent, separators=separators, check_circular=False)
 
 
 def encode(value: object) -> Any:
@@ -69,8 +69,14 @@ def decode(kind: type[T], value: object, binary: bytes = b"") -> T:
 
 
 @functools.cache
-def _keys(kind: Any) -> list[tuple[str, str]]:
-    return [(field.name, field.metadata["key"]) for field in dataclasses.fields(kind)]
+def _encoder(kind: Any) -> Callable[[Any, bytearray], object]:
+    if hasattr(kind, "to_wire"):
+        return kind.to_wire  # type: ignore[no-any-return]
+    fields = dataclasses.fields(kind)
+    keys = [field.metadata["key"] for field in fields]
+    # The two extra names make it return a tuple for any number of fields.
+    values = operator.attrgetter(*(field.name for field in fields), "__class__", "__class__")
+    return lambda value, binary: dict(zip(keys, values(value), strict=False))
 
 
 @functools.cache

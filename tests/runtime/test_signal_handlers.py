@@ -16,7 +16,7 @@ CASES = {
     "a vanished segment": (read_folder, "os.pread", FileNotFoundError),
     "decoding a snapshot": (read_folder, "json.loads", ValueError),
     "heartbeat": (daemon_info.heartbeat, "pathlib.Path.lstat", TimeoutError),
-    "polling a mailbox": (lambda folder: mailbox.Mailbox(folder / "1.segment").has_unread(), "os.lstat", TimeoutError),
+    "polling a mailbox": (lambda folder: mailbox.Mailbox(folder / "1.segment").has_unread(), "os.access", TimeoutError),
     "reading a mailbox": (lambda folder: mailbox.Mailbox(folder / "1.segment").collect(), "os.open", TimeoutError),
     "parsing an address": (lambda folder: discovery_status.is_loopback("::1"), "ipaddress.ip_address", ValueError),
 }

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from stepwatch import wire
-from stepwatch.segment import layout
+from stepwatch.segment import layout, recent
 from stepwatch.segment.layout import StepRecord
 from stepwatch.segment.ring import Ring
 from stepwatch.segment.writer import SegmentWriter
@@ -47,3 +47,21 @@ def test_steps_are_put_in_order_and_huge_totals_are_kept(read):
     huge = STEPS[2]._replace(flops=1e40)
     assert list(read([STEPS[1], STEPS[0]])) == STEPS[:2]
     assert list(read([huge, STEPS[0]])) == [STEPS[0], huge]
+
+
+@pytest.mark.parametrize("byte", [0, 20, layout.STEP.size])
+def test_a_half_written_step_in_a_full_ring_is_the_only_one_left_out(byte):
+    writer = SegmentWriter()
+    for step in STEPS:
+        writer.add_step(step)
+    writer.mapped[layout.RING_AT + 100 * layout.STEP_SIZE + byte] ^= 1
+    assert list(writer.ring()) == [step for step in STEPS[-layout.RING_STEPS :] if step.steps != 100]
+
+
+@pytest.mark.parametrize("captured", [(), (250, 251)])
+@pytest.mark.parametrize("count", [0, 1, 15, 300])
+def test_recent_statistics_are_the_same_from_packed_and_unpacked_steps(count, captured):
+    steps = [step._replace(seconds=step.steps % 7, captured=step.steps in captured) for step in STEPS[:count]]
+    ring = from_segment(steps)
+    assert recent.step_stats(ring) == recent.step_stats(list(ring))
+    assert recent.rates(ring) == pytest.approx(recent.rates(list(ring)))

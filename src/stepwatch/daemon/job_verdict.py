@@ -22,7 +22,7 @@ from stepwatch.segment.reader import RankView
 from stepwatch.segment.snapshot import Snapshot
 
 MAX_NODES = 8
-_CPU_SHARE = 0.003  # of a core, for judging ranks that make progress
+_CPU_SHARE = 0.0015  # of a core, for judging ranks that make progress
 _MAX_INTERVAL_S = 60.0
 
 
@@ -66,6 +66,10 @@ class JobJudge:
                     f"ranks. For all ranks, use Prometheus or `stepwatch status --job {folder}`"
                 )
             return None
+        is_steady = all(view.alive and not view.snapshot.stall_info for view in views)
+        if self._verdict and is_steady and self._clock() < self._due_at:
+            return self._verdict
+        began, self._verdict = time.thread_time(), None
         others, silent = self._other_nodes(folder, node, own.job)
         if lower := [each for each in others if each.header.is_running and _lowest_rank(each) < own.rank]:
             leader = min(lower, key=_lowest_rank)
@@ -74,13 +78,11 @@ class JobJudge:
         self._note_silent(silent)
         if not others:
             return None
-        is_steady = all(view.alive and not view.snapshot.stall_info for view in views)
-        names = [each.name for each in others]
-        if not (self._verdict and self._verdict.judges == names and is_steady and self._clock() < self._due_at):
-            began = time.thread_time()
-            self._verdict = _verdict(folder, names, ranks, views, throttling)
-            rest = min((time.thread_time() - began) / _CPU_SHARE, _MAX_INTERVAL_S) - layout.WRITE_S
-            self._due_at = self._clock() + rest if is_steady else -math.inf
+        self._verdict = _verdict(folder, [each.name for each in others], ranks, views, throttling)
+        # Until every node has been judged, a new one must be noticed at once.
+        may_rest = is_steady and len(views) + len(self._verdict.remote) >= own.world_size
+        rest = min((time.thread_time() - began) / _CPU_SHARE, _MAX_INTERVAL_S) - layout.WRITE_S
+        self._due_at = self._clock() + rest if may_rest else -math.inf
         return self._verdict
 
     def _other_nodes(self, folder: Path, node: str, job: str) -> tuple[list[NodeFile], list[NodeFile]]:

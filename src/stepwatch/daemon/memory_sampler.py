@@ -19,6 +19,7 @@ from stepwatch.segment.reader import RankView
 SAMPLE_S = 4.0  # the least time between samples; the node is read every 5 s
 _WALK_BUDGET_S = 0.02  # of CPU time per sample, for walking workers' page tables
 _SPACING = 1 / 8  # old samples are thinned out, to at most this fraction of their age apart
+_SIZE = re.compile(r"\n(RssAnon|RssShmem|VmSwap|VmData|Shmem|Anonymous|Pss_Anon|Private_Dirty):\s+(\d+) kB")
 
 
 class _WorkerMemory:
@@ -117,8 +118,8 @@ class MemorySampler:
 
 
 def _sizes(root: Path, name: str) -> dict[str, int]:
-    text = read_text(root / "proc" / name) or ""
-    return {field: int(kib) * 1024 for field, kib in re.findall(r"^(\w+):\s+(\d+) kB", text, re.MULTILINE)}
+    text = read_text(f"{root}/proc/{name}") or ""
+    return {field: int(kib) * 1024 for field, kib in _SIZE.findall(f"\n{text}")}
 
 
 def _left_by_pid(root: Path, pids: Iterable[int]) -> dict[int, int]:

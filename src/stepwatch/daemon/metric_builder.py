@@ -45,7 +45,7 @@ class MetricBuilder:
         # A newline marks the bound's place, since no escaped value has one.
         before, after = _template(f"{name}_bucket", (*names, "le")).format(*_escaped(labels), "\n").split("\n")
         counts = zip(_bounds(edges), buckets.cumulative, strict=True)
-        lines += [f"{before}{bound}{after} {_number(count)}\n" for bound, count in counts]
+        lines += [f"{before}{bound}{after} {_count(count)}\n" for bound, count in counts]
         lines.append(_line(f"{name}_count", names, labels, buckets.cumulative[-1]))
         lines.append(_line(f"{name}_sum", names, labels, buckets.sum))
 
@@ -63,7 +63,12 @@ def _header(metric: Metric) -> str:
 
 
 def _line(name: str, label_names: Labels, labels: Labels, value: float) -> str:
-    return f"{_template(name, label_names).format(*_escaped(labels))} {_number(value)}\n"
+    return f"{_series(name, label_names, labels)} {_number(value)}\n"
+
+
+@functools.lru_cache(maxsize=4096)
+def _series(name: str, label_names: Labels, labels: Labels) -> str:
+    return _template(name, label_names).format(*_escaped(labels))
 
 
 @functools.lru_cache(maxsize=512)  # bounded, because jobs choose the label names of `run_info`
@@ -83,6 +88,10 @@ def _escaped(labels: Labels) -> Labels:
     if "\\" in text or "\n" in text or '"' in text:
         return tuple(each.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"") for each in labels)
     return labels
+
+
+def _count(count: int) -> str:
+    return f"{count}.0" if count < 1_000_000 else _number(count)
 
 
 def _number(value: float) -> str:

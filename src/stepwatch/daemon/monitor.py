@@ -10,7 +10,7 @@ from stepwatch.daemon.job_verdict import JobVerdict
 from stepwatch.daemon.node import NodeState, NodeView
 from stepwatch.daemon.notifier import FindingNotifier
 from stepwatch.daemon.recordings import GpuOf, Recordings
-from stepwatch.daemon.verdicts import VerdictPoster, is_idle_now
+from stepwatch.daemon.verdicts import IdlenessCheck, VerdictPoster
 from stepwatch.log import ErrorGuard
 from stepwatch.segment.reader import segment_paths
 
@@ -18,6 +18,7 @@ from stepwatch.segment.reader import segment_paths
 REFRESH_WHILE_IDLE_S = 1.0
 REFRESH_S = 5.0
 REFRESH_WITHOUT_RANKS_S = 20.0  # ended ranks must be retired even if nobody scrapes
+_RECORD_CHECK_S = 1.4  # how often to check whether a record is due, while nothing else happens
 _LIST_RANKS_S = 1.4  # how often to look for ranks that have started or ended without waking the daemon
 
 
@@ -42,7 +43,8 @@ class NodeMonitor:
         self._notifier = FindingNotifier(folder, self._recordings.verdicts)
         self._verdicts = VerdictPoster()
         self.node = NodeState(folder, linger_s, clock, on_refresh=self._notifier.observe)
-        self._idleness_checked_at = -math.inf
+        self._idleness, self._idleness_checked_at = IdlenessCheck([]), -math.inf
+        self._recorded: tuple[NodeView | None, float] = (None, -math.inf)
         self._verdict_errors = ErrorGuard("cannot tell idle ranks whether they are stalled ({error})")
         self._notifier_errors = ErrorGuard("cannot log the job's findings ({error})")
         self._memory_errors = ErrorGuard("cannot measure the ranks' memory ({error})")
@@ -61,7 +63,9 @@ class NodeMonitor:
                 self._notify(view)
             with self._memory_errors:
                 self.node.memory.sample(view.ranks)
-            self._record(view)
+            if was_woken or view is not self._recorded[0] or self._clock() - self._recorded[1] >= _RECORD_CHECK_S:
+                self._recorded = view, self._clock()
+                self._record(view)
 
     def close(self, may_post: bool) -> None:
         """Remove the expired segments, and bring the records up to date."""
@@ -98,4 +102,6 @@ class NodeMonitor:
         if now - max(view.read_at, self._idleness_checked_at) < REFRESH_WHILE_IDLE_S:
             return False
         self._idleness_checked_at = now
-        return any(rank.snapshot.stall_info or is_idle_now(rank, now) for rank in view.ranks if rank.alive)
+        if self._idleness.ranks is not view.ranks:
+            self._idleness = IdlenessCheck(view.ranks)
+        return self._idleness.any_idle(now)

@@ -74,7 +74,7 @@ class NodeState:
         self._lock = threading.Lock()
 
     def has_live_rank(self) -> bool:
-        """This is called twice per second, so it first tries the segment that was live last time."""
+        """This is called at every tick, so it first tries the segment that was live last time."""
         if self._live_segment is None or locks.holder_of(self._live_segment) is None:
             live = (path for path in segment_paths(self._folder) if locks.holder_of(path) is not None)
             self._live_segment = next(live, None)

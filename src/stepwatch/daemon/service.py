@@ -22,8 +22,9 @@ from stepwatch.record import layout as record_layout
 from stepwatch.runtime import daemon_info, gpu_throttling
 from stepwatch.runtime.daemon_info import daemon_signature
 from stepwatch.segment import layout
+from stepwatch.ticks import EAGER_S
 
-_TICK_S = 0.5
+_TICK_S = 1.0
 _RECORD_THROTTLING_S = 5.0
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
@@ -66,18 +67,17 @@ class Daemon:
         finally:
             self._discovery.stop()
             if self._server:
-                self._server.shutdown()
-                self._server.server_close()
+                self._server.stop()
             self._lock.release()
 
     def _loop(self, stop: threading.Event, earlier_port: int | None) -> None:
-        rank_seen_at = time.monotonic()
+        began = rank_seen_at = time.monotonic()
         while True:
             listen_error = None if self._server else self._listen(earlier_port)
             self._log_gpu_problem()
             self._publish_info(listen_error)
             self._lock.beat()
-            if was_woken := self.wake.wait(_TICK_S):
+            if was_woken := self.wake.wait(_TICK_S / 2 if time.monotonic() - began < EAGER_S else _TICK_S):
                 self.wake.clear()
             if stop.is_set():
                 return

@@ -55,16 +55,29 @@ def _goodput_part(view: RankView, ranks: Sequence[RankView]) -> str | None:
     return "other" if in_expected_pause(view, ranks) else None
 
 
-def is_idle_now(view: RankView, now: float) -> bool:
-    """Return whether a rank is idle at the monotonic time `now`, given an earlier view of it.
+class IdlenessCheck:
+    """Tells whether a rank has become idle since a reading, at far less cost than another reading.
 
-    This reads only the head of the rank's segment, which costs far less than decoding its snapshot.
+    It reads only the head of a segment, and only once the rank's last known activity is old enough.
     """
-    try:
-        with locks.borrow(view.path) as descriptor:
-            active_at = layout.last_activity(os.pread(descriptor, layout.NAMES_AT, 0))
-    except (OSError, struct.error):
-        return False
-    if active_at is None or now - active_at <= idle_after(0.0, view.identity.stall_s):
-        return False  # not idle at any step time, so the ring need not be unpacked
-    return now - active_at > idle_after(view.recent_stats("host").get("p50", 0.0), view.identity.stall_s)
+
+    def __init__(self, ranks: Sequence[RankView]) -> None:
+        self.ranks = ranks
+        self._active_at = {view.path: view.now - view.idle_seconds for view in ranks if view.alive}
+
+    def any_idle(self, now: float) -> bool:
+        return any(view.snapshot.stall_info or self._is_idle(view, now) for view in self.ranks if view.alive)
+
+    def _is_idle(self, view: RankView, now: float) -> bool:
+        shortest = idle_after(0.0, view.identity.stall_s)
+        if now - self._active_at[view.path] <= shortest:
+            return False
+        try:
+            with locks.borrow(view.path) as descriptor:
+                active_at = layout.last_activity(os.pread(descriptor, layout.NAMES_AT, 0))
+        except (OSError, struct.error):
+            return False
+        if active_at is None:
+            return False
+        self._active_at[view.path], quiet = active_at, now - active_at
+        return quiet > shortest and quiet > idle_after(view.recent_stats("host").get("p50", 0.0), view.identity.stall_s)

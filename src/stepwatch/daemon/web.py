@@ -1,5 +1,6 @@
 """The read-only HTTP server: /metrics, /healthz and a landing page."""
 
+import contextlib
 import errno
 import gzip
 import io
@@ -104,7 +105,18 @@ class Server(socketserver.ThreadingTCPServer):
         self.url = f"http://{host}:{self.port}/metrics"
 
     def start(self) -> None:
-        threading.Thread(target=self.serve_forever, args=(0.25,), name="http", daemon=True).start()
+        threading.Thread(target=self._serve, name="http", daemon=True).start()
+
+    def _serve(self) -> None:
+        """`serve_forever` would wake several times per second to see whether it should stop."""
+        with contextlib.suppress(OSError, ValueError):  # `stop` has closed the socket
+            while self.fileno() >= 0:
+                self.handle_request()
+
+    def stop(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # this wakes the thread
+        self.server_close()
 
     def process_request(self, request: Any, client_address: Any) -> None:
         """Disconnect the oldest clients if there are too many, so that stuck ones cannot lock Prometheus out."""

@@ -106,9 +106,9 @@ def region(name: str, every: int = 1, min_ms: float = 0.0, enabled: bool = True)
         return nullcontext()
     # The usual calls cost one lookup. Options are checked when that misses, before they are cached.
     if enabled:
-        if (cached := process.cached) is not None:
+        if process.cached is not None:
             try:
-                its_every, its_min_ms, block = cached.latest[name]
+                its_every, its_min_ms, block = process.cached.latest[name]
                 if its_every == every and its_min_ms == min_ms:
                     return block  # type: ignore[no-any-return]
             except (AttributeError, KeyError, TypeError):  # no signal handler runs in this block, which makes no call

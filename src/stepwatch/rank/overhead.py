@@ -2,6 +2,7 @@
 
 from statistics import median_low
 from time import thread_time
+from typing import Any
 
 from stepwatch.log import WarnOnce
 from stepwatch.rank.recorder import Recorder
@@ -13,6 +14,7 @@ from stepwatch.segment.writer import SegmentWriter
 
 _CALIBRATION_CALLS = 200
 _CALIBRATION_ROUNDS = 3
+_WITH_LOOKUP = 1.55  # a whole region call, relative to entering and leaving its block
 # Each of these costs about as much as this many regions. A wait's is a guess, and the rest are from benchmarks.
 _STEP = 4
 _WAIT = 4
@@ -51,11 +53,11 @@ class OverheadEstimate:
     def _measure_warm_cost(self) -> float:
         writer, costs = SegmentWriter(), []
         context = SpanContext(Threads(writer), self._recorder.steps, self._recorder.device)
-        spare = Regions(RegionTable(writer, WarnOnce(), context.threads), context)
+        block: Any = Regions(RegionTable(writer, WarnOnce(), context.threads), context).for_job("spare", 1, 0.0).block
         for _ in range(_CALIBRATION_ROUNDS):
             began = thread_time()
             for _ in range(_CALIBRATION_CALLS):
-                with spare.for_job("calibration", 1, 0.0).block:  # type: ignore[union-attr, misc, call-arg]
+                with block:
                     pass
             costs.append((thread_time() - began) / _CALIBRATION_CALLS)
-        return min(costs)
+        return _WITH_LOOKUP * min(costs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stepwatch.sampler.excluded_time import AFTER_TRAINING, ExcludedTime
 from stepwatch.sampler.threads import NO_REGION
-from stepwatch.segment.layout import CONFIRMED, NO_STEP, OUT_OF_DATA, STAGE_AT
+from stepwatch.segment.layout import CONFIRMED, NO_STEP, OUT_OF_DATA, POSITION, POSITION_AT, STAGE_AT
 from stepwatch.segment.writer import SegmentWriter
 
 
@@ -21,6 +21,7 @@ class Phase(enum.Enum):
 # Reading an enum member costs as much as reading the clock.
 IDLE = Phase.IDLE
 STEPPING = Phase.STEPPING
+_pack_position = POSITION.pack_into  # the usual step does `set_position` inline
 
 
 class StepOwner:
@@ -86,7 +87,7 @@ class StepState:
     def begin_step(self, owner: StepOwner, number: int, at: float) -> None:
         if self.phase is IDLE:  # the usual case of what follows
             self.owner, self.open_number, self._started, self.phase = owner, number, at, STEPPING
-            self._writer.write_position(number, at, number, at)
+            _pack_position(self._writer.mapped, POSITION_AT, number, at, number, at)
         else:
             self.owner, self.open_number, self._started, self._training_finished = owner, number, at, False
             self.refresh(at)
@@ -121,7 +122,7 @@ class StepState:
         self.seconds += seconds
         if self.phase is STEPPING:  # the usual case of `refresh`
             self.phase = IDLE
-            self._writer.write_position(NO_STEP, at, NO_STEP, at)
+            _pack_position(self._writer.mapped, POSITION_AT, NO_STEP, at, NO_STEP, at)
         else:
             self.refresh(at)
         return seconds
@@ -158,8 +159,10 @@ class StepState:
     def set_detail(self, capturing: bool, device_regions: bool, device_data: bool) -> None:
         if self.phase is not Phase.CLOSED:
             self.capturing = capturing
-            self.data_detail.set(capturing or device_data)
-            self.region_detail.set(capturing or device_regions)
+            if self.region_detail.needed != (capturing or device_regions):
+                self.region_detail.set(capturing or device_regions)
+            if self.data_detail.needed != (capturing or device_data):
+                self.data_detail.set(capturing or device_data)
 
     def announce_delay(self, number: int) -> None:
         """Show an expected pause until the next change, while the profiler starts or stops."""

@@ -52,7 +52,9 @@ class Histogram:
     @classmethod
     def from_wire(cls, value: Any, binary: bytes) -> "Histogram":
         first, start, end, total = value
-        histogram = cls(wire.decode(int, first), binary[start:end], wire.decode(float, total))
+        if not (type(first) is int and first >= 0 and type(total) is float and wire.SMALLEST <= total < wire.LARGEST):
+            first, total = wire.decode(int, first), wire.decode(float, total)
+        histogram = cls(first, binary[start:end], total)
         if first + len(histogram.counts) > BUCKETS or 8 * len(histogram.counts) != end - start:
             raise ValueError("a histogram is out of bounds")
         return histogram

@@ -65,7 +65,7 @@ class StepRecord(NamedTuple):
     captured: int  # 1 if a capture slowed this step down
 
 
-STEP = struct.Struct("<Qq7dI")
+STEP = struct.Struct("<QqdddddddI")
 STEP_SIZE = STEP.size + CHECKSUM.size
 SEALED_STEP = struct.Struct(f"<{STEP.size}sI")
 RING_STEPS = 256

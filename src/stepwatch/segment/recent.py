@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import filterfalse, pairwise
-from operator import itemgetter
+from itertools import pairwise
 
 from stepwatch.segment.histogram import nearest_rank
 from stepwatch.segment.layout import StepRecord
+from stepwatch.segment.ring import Ring
 from stepwatch.wire import SMALLEST
 
 WINDOW_SAMPLES = 256
@@ -14,7 +14,6 @@ WINDOW_SECONDS = 60.0
 _MIN_SAMPLES = 20
 _STARTUP_SAMPLES = 10
 STATS = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_SECONDS, _ENDED, _CAPTURED = (itemgetter(StepRecord._fields.index(name)) for name in ("seconds", "ended", "captured"))
 
 
 def window(times: Sequence[float], total: int) -> int:
@@ -29,11 +28,19 @@ def window(times: Sequence[float], total: int) -> int:
 
 def recent_steps(ring: Sequence[StepRecord]) -> list[StepRecord]:
     """Return the recent steps, without those that a capture slowed down."""
-    uncaptured = list(filterfalse(_CAPTURED, ring))
+    uncaptured = [step for step in ring if not step.captured]
     if not uncaptured:
         return []
     total = ring[-1].steps - (len(ring) - len(uncaptured))
-    return uncaptured[len(uncaptured) - window(list(map(_ENDED, uncaptured)), total) :]
+    return uncaptured[len(uncaptured) - window([step.ended for step in uncaptured], total) :]
+
+
+def _recent_without_unpacking(ring: Sequence[StepRecord]) -> Ring | None:
+    """Return the same as `recent_steps` in the usual case, in which no step is left out in between."""
+    if not (isinstance(ring, Ring) and ring) or any(ring.column("captured")):
+        return None
+    steps = ring.newest(window(ring.column("ended"), ring[-1].steps))
+    return steps if steps and steps[-1].steps - steps[0].steps == len(steps) - 1 else None
 
 
 def stats(seconds: Iterable[float]) -> dict[str, float]:
@@ -45,16 +52,16 @@ def stats(seconds: Iterable[float]) -> dict[str, float]:
 
 
 def step_stats(ring: Sequence[StepRecord]) -> dict[str, float]:
-    return stats(map(_SECONDS, recent_steps(ring)))
+    steps = _recent_without_unpacking(ring)
+    return stats(steps.column("seconds") if steps else [step.seconds for step in recent_steps(ring)])
 
 
 def rates(ring: Sequence[StepRecord]) -> dict[str, float]:
     """Return recent steps and counted work per second of wall time. Time around a capture is left out."""
-    steps = recent_steps(ring)
-    if steps and steps[-1].steps - steps[0].steps == len(steps) - 1:  # the usual case: none is left out
+    if steps := _recent_without_unpacking(ring):
         pairs = [(steps[0], steps[-1])]
     else:
-        pairs = [(a, b) for a, b in pairwise(steps) if b.steps == a.steps + 1]
+        pairs = [(a, b) for a, b in pairwise(recent_steps(ring)) if b.steps == a.steps + 1]
     if (elapsed := sum(b.ended - a.ended for a, b in pairs)) < SMALLEST:
         return {}
     return {

@@ -4,7 +4,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import starmap
 from typing import Any, overload
 
@@ -24,6 +24,13 @@ def _plausible_steps(packed: bytes) -> list[StepRecord]:
     """Unpack steps, oldest first, without those that hold impossible numbers."""
     # A NaN fails the second comparison.
     return [_step_record(step) for step in sorted(STEP.iter_unpack(packed)) if min(step) >= 0 and sum(step) < LARGEST]
+
+
+@lru_cache(maxsize=16)
+def _column_reader(name: str, steps: int) -> struct.Struct:
+    codes, index = STEP.format[1:], StepRecord._fields.index(name)
+    before, own = struct.calcsize(f"<{codes[:index]}"), struct.calcsize(f"<{codes[index]}")
+    return struct.Struct("<" + f"{before}x{codes[index]}{STEP.size - before - own}x" * steps)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,10 @@ class Ring(Sequence[StepRecord]):
         if any(ordered[at :: STEP.size].translate(None, _SMALL_TOP_BYTES) for at in _TOP_BYTES_AT):
             return cls.of(_plausible_steps(ordered))
         return cls(ordered)
+
+    def column(self, name: str) -> Sequence[Any]:
+        """Return one field of every step. This is many times faster than unpacking the steps."""
+        return _column_reader(name, len(self)).unpack(self.packed)
 
     def newest(self, count: int) -> "Ring":
         return Ring(self.packed[max(len(self) - count, 0) * STEP.size :])

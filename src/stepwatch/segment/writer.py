@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import functools
 import mmap
 import os
 import weakref
@@ -57,7 +56,6 @@ class SegmentWriter:
     def _use(self, mapped: memoryview) -> None:
         self.mapped = mapped
         self.cursor = mapped[layout.CURSOR_AT : layout.CURSOR_AT + 1]
-        self.write_position = functools.partial(layout.POSITION.pack_into, mapped, layout.POSITION_AT)
 
     @property
     def attached(self) -> bool:
@@ -120,7 +118,7 @@ class SegmentWriter:
         self.mapped[offset : offset + layout.NAME_SIZE] = layout.seal(layout.NAME.pack(len(encoded), encoded))
 
     def set_position(self, step: int, since: float) -> None:
-        self.write_position(step, since, step, since)
+        layout.POSITION.pack_into(self.mapped, layout.POSITION_AT, step, since, step, since)
 
     def set_waiting(self, waiting: bool) -> None:
         self.mapped[layout.WAITING_AT] = waiting

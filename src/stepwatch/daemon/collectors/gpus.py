@@ -11,9 +11,10 @@ from stepwatch.daemon.node import NodeView
 from stepwatch.formatting import describe
 from stepwatch.runtime.gpu_throttling import bare_uuid
 from stepwatch.segment.reader import RankView
+from stepwatch.ticks import EAGER_S
 
-_POLL_S = 2.0
-_POLL_WITHOUT_GPUS_S = 5.0
+_POLL_S = 5.0
+_POLL_AT_FIRST_S = 2.0
 _STALE_AFTER_S = 10.0
 _NO_ANSWER = GpuReading([], problem="no answer")
 
@@ -35,7 +36,7 @@ class GpuSource:
         threading.Thread(target=self._poll, name="gpus", daemon=True).start()
 
     def _poll(self) -> None:
-        backend = None
+        backend, began = None, time.monotonic()
         while True:
             try:
                 backend = backend or self._open_backend()
@@ -45,7 +46,7 @@ class GpuSource:
             self.has_seen_gpu |= bool(reading.gpus)
             self._latest = (reading, time.monotonic())
             self._polled.set()
-            time.sleep(_POLL_S if reading.gpus else _POLL_WITHOUT_GPUS_S)
+            time.sleep(_POLL_AT_FIRST_S if reading.gpus and time.monotonic() - began < EAGER_S else _POLL_S)
 
     def _current(self) -> GpuReading:
         reading, taken = self._latest

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
-from findings_processes import Task, launched, run_together, torchrun
+from findings_processes import MAX_LOAD_PER_CORE, Task, launched, run_together, torchrun
 
 from stepwatch.cli.status import read_status
 from stepwatch.files import read_json, write_json
@@ -20,6 +20,7 @@ from stepwatch.files import read_json, write_json
 SCRIPT = Path(__file__).resolve().parents[1] / "tests/support/findings_job.py"
 WITHIN_STEPS = 50
 WITHIN_S = 10.0
+MIN_BLOCKED_SHARE = 0.25  # of a whole run, for `communication` to be true of some part of it
 # Each job has its ranks, the cores that it keeps busy, and its options.
 JOBS = {
     "DDP": (4, 0.3, {}),
@@ -153,14 +154,25 @@ def run_healthy(name, on_started):
             (segment,) = (job.folder / "RUNTIME").glob(f"{rank['pid']}-*.segment")
             wall_seconds = segment.stat().st_mtime - started_at[rank["rank"]]
             errors.append(abs(sum(rank["goodput_seconds"].values()) / wall_seconds - 1))
+        blocked = blocked_share(job.folder)
     # Ranks whose steps vary this much really do wait for each other.
-    is_uneven = options.get("noise") or options.get("variable_lengths")
-    real = {kind: message for (kind, _, _), message in seen.items() if is_uneven and kind == "imbalance"}
+    is_true = {
+        "imbalance": options.get("noise") or options.get("variable_lengths"),
+        "communication": blocked >= MIN_BLOCKED_SHARE,
+    }
+    real = {kind: f"also true: {message}" for (kind, _, _), message in seen.items() if is_true.get(kind)}
     seen = {key: message for key, message in seen.items() if key[0] not in real}
     verdict = "FALSE" if seen else "right"
-    lines = [f"{verdict} {name}: {options['steps']:,} healthy steps", *seen.values(), *real.values()]
+    title = f"{verdict} {name}: {options['steps']:,} healthy steps, blocked for {blocked:.0%} of them by its own timer"
+    lines = [title, *seen.values(), *real.values()]
     print("\n      ".join(lines) + "\n", end="", flush=True)
     return options["steps"], len(seen), max(errors)
+
+
+def blocked_share(folder):
+    """Return the share of a step for which even its least blocked rank was blocked, by the job's own timers."""
+    steps = list(zip(*(json.loads(path.read_text()) for path in folder.glob("steps-*.json")), strict=True))
+    return sum(min(blocked for _, blocked in ranks) for ranks in steps) / sum(ranks[0][0] for ranks in steps)
 
 
 def print_table(trials):
@@ -174,19 +186,23 @@ def print_table(trials):
         print(f"| {title} | {sum(right)} of {len(right)} | {statistics.median(seconds):.1f} s |")
 
 
+def in_waves(tasks, cores):
+    """Group the tasks so that each group fits on the cores. A job that starts beside others would slow them down."""
+    waves = []
+    for task in sorted(tasks, key=lambda task: task.load):  # the lightest jobs have the longest steps
+        if not waves or sum(each.load for each in waves[-1]) + task.load > MAX_LOAD_PER_CORE * len(cores):
+            waves.append([])
+        waves[-1].append(task)
+    return waves
+
+
 def run(halves, cores):
-    faulty, healthy = [], []
     if "faults" in halves:
-        faulty = [
-            Task(functools.partial(run_faults, name, plan), JOBS[name][1]) for name, plan in plan_trials().items()
-        ]
+        tasks = [Task(functools.partial(run_faults, name, plan), JOBS[name][1]) for name, plan in plan_trials().items()]
+        print_table(itertools.chain(*run_together(sorted(tasks, key=lambda task: task.load), cores)))
     if "healthy" in halves:
-        healthy = [Task(functools.partial(run_healthy, name), load) for name, (_, load, _) in HEALTHY.items()]
-    tasks = sorted(faulty + healthy, key=lambda task: task.load)  # the lightest jobs have the longest steps
-    results = dict(zip(tasks, run_together(tasks, cores), strict=True))
-    if faulty:
-        print_table([trial for task in faulty for trial in results[task]])
-    if healthy:
-        steps, raised, errors = zip(*(results[task] for task in healthy), strict=True)
+        tasks = [Task(functools.partial(run_healthy, name), load) for name, (_, load, _) in HEALTHY.items()]
+        results = [result for wave in in_waves(tasks, cores) for result in run_together(wave, cores)]
+        steps, raised, errors = zip(*results, strict=True)
         print(f"\n{sum(raised)} findings in {sum(steps):,} healthy steps.")
         print(f"Goodput's parts sum to wall time within {max(errors):.2%}.")

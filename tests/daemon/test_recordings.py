@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,7 @@ from stepwatch.record.catalog import list_jobs
 from stepwatch.record.handover import RecordStatus
 from stepwatch.record.reader import read_job
 from stepwatch.runtime.mailbox import Mailbox
+from stepwatch.segment import reader
 from stepwatch.segment.reader import read_segment
 
 from support.simulated import simulated_node
@@ -83,6 +85,30 @@ def test_the_next_daemon_continues_the_record_and_repeats_no_row(make_node):
     (path,) = node.output.rglob("*.jsonl")
     lines = path.read_text().splitlines()
     assert len(set(lines)) == len(lines) == 2 + 2 * sum('"steps","rank":0' in line for line in lines)
+
+
+@pytest.mark.parametrize("scrape_s", [None, 4, 15])
+def test_a_kill_of_everything_at_any_moment_loses_under_ten_seconds(tmp_path, monkeypatch, scrape_s):
+    """The daemon and its intervals are real, on an injected clock. Each simulated step stands for one second."""
+    now, submitted = [time.monotonic()], []
+    monkeypatch.setattr(record_thread.RecordThread, "submit", lambda self, batch: submitted.append(batch))
+    monkeypatch.setattr(reader, "time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    node = Node(tmp_path / "node", tmp_path / "out", (0, 1), 2)
+    node.monitor = NodeMonitor(node.folder, linger_s=60, clock=lambda: now[0])
+    losses = []
+    for second in range(1, 61):
+        now[0] += 1.01
+        for rank in node.ranks:
+            rank.step()
+            rank.writer.set_activity(now[0])
+        if scrape_s and second % scrape_s == 0:
+            node.monitor.node.refresh()
+        if submitted:
+            losses.append(60 + second - submitted[-1].views[0].snapshot.steps.calls)
+        node.monitor.poll(has_live_rank=True)
+    node.monitor.close(may_post=False)
+    assert len(submitted) < 20
+    assert max(losses) + reader._STALE_S < 10  # a real rank's snapshot can be that much older than its steps
 
 
 def test_a_deleted_record_is_made_again(make_node):

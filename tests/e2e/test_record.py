@@ -8,10 +8,12 @@ import sys
 import psutil
 
 from stepwatch.diagnose.findings import findings
+from stepwatch.record import handover
 from stepwatch.record.catalog import list_jobs
+from stepwatch.record.handover import RecordStatus
 from stepwatch.record.reader import read_job
 
-from support.site import free_port, gloo_has_flight_recorder, program, until
+from support.site import free_port, gloo_has_flight_recorder, in_namespaces, program, until
 
 # Rank 1 is slow in `data`. It hangs there while the file `hang` exists.
 TWO_NODES = """
@@ -142,3 +144,57 @@ def test_an_elastic_restart_continues_the_record(site):
     processes = [(each.restart, each.state, each.steps) for each in (*job.earlier, *job.current)]
     assert processes == [(0, "crashed", 13), (1, "finished", 20)]
     assert [each.history.points()[-1].steps for each in read_job(job.folder).histories()] == [13, 20]
+
+
+TWO_LAUNCHES = """
+    import os, time, torch
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(120):
+        time.sleep(0.07 if torch.distributed.get_rank() else 0.01)
+        model(torch.ones(2, 8)).sum().backward()
+        optimizer.step()
+"""
+
+
+def test_the_closing_summary_and_report_of_the_first_node_cover_all_nodes(site):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "LOCAL_RANK": 0}
+    script = site.script(TWO_LAUNCHES)
+    launches = [
+        site.command(
+            *("run", "--report", f"node{rank}.html", "--", sys.executable, script),
+            RANK=rank,
+            STEPWATCH_RUNTIME_DIR=site.folder / f"node{rank}",
+            **shared,
+        )
+        for rank in (0, 1)
+    ]
+    first, second = (launch.ends() for launch in launches)
+    assert "at the end: rank 1 is holding the job back" in first
+    assert "holding the job back" not in second
+    assert "rank 1 is holding the job back" in (site.folder / "node0.html").read_text()
+
+
+READ_ONLY = """
+    import os, time, stepwatch
+    stepwatch.start()
+    while not os.path.exists("stop"):
+        with stepwatch.step():
+            time.sleep(0.01)
+"""
+
+
+def test_a_read_only_output_folder_gives_one_warning_and_blocks_neither_steps_nor_scrapes(site):
+    site.output.mkdir()
+    command = f"mount -t tmpfs -o ro none {site.output} && exec {sys.executable} {site.script(READ_ONLY)}"
+    job = site.spawn(*in_namespaces("--mount"), "sh", "-c", command)
+    (segment,) = until(lambda: list(site.runtime.glob("*.segment")))
+    until(lambda: (status := handover.load(RecordStatus, segment)) and status.failing)
+    steps = site.scrape()("steps_total")
+    until(lambda: site.scrape()("steps_total") > steps + 200)
+    (site.folder / "stop").touch()
+    job.ends()
+    (warning,) = job.warnings
+    assert str(site.output) in warning
+    assert "record" in warning

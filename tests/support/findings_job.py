@@ -4,6 +4,7 @@ The model is real but small. Most of a step is sleep, which leaves the CPU free 
 can have more ranks than the machine has cores. With `"compute": true` it multiplies matrices instead.
 """
 
+import contextlib
 import gc
 import json
 import os
@@ -52,7 +53,21 @@ class Faults:
             self.read()
 
 
-faults = Faults()
+class Timer:
+    """The job's own record of each step: its time, and how much of that it neither slept nor computed."""
+
+    def __init__(self):
+        self.slept, self.steps = 0.0, []
+
+    @contextlib.contextmanager
+    def step(self):
+        began, computed, self.slept = time.monotonic(), time.thread_time(), 0.0
+        yield
+        seconds = time.monotonic() - began
+        self.steps.append((seconds, seconds - self.slept - (time.thread_time() - computed)))
+
+
+faults, timer = Faults(), Timer()
 matrix = torch.randn(96, 96)
 
 
@@ -64,7 +79,9 @@ def spend(region):
         for _ in range(round(seconds / 25e-6)):
             matrix @ matrix
     else:
+        began = time.monotonic()
         time.sleep(seconds)
+        timer.slept += time.monotonic() - began
     if faults.applies(region):
         time.sleep(faults.fault["seconds"] / calls)
 
@@ -134,7 +151,7 @@ def main():
     while True:
         faults.step += 1
         faults.read()
-        with stepwatch.step():
+        with stepwatch.step(), timer.step():
             for micro in range(MICRO_BATCHES):
                 batch = next(batches)
                 model.require_backward_grad_sync = micro == MICRO_BATCHES - 1
@@ -160,6 +177,7 @@ def main():
         if done:
             break
     del garbage
+    Path(f"steps-{RANK}.json").write_text(json.dumps(timer.steps))
     stepwatch.stop()
     dist.destroy_process_group()
 

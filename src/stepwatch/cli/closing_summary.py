@@ -1,4 +1,4 @@
-"""What `stepwatch run` prints when its command has ended: where the time went, and this node's findings."""
+"""What `stepwatch run` prints when its command has ended: where the time went, and the job's findings."""
 
 import contextlib
 import io
@@ -10,17 +10,20 @@ from rich.console import Console
 
 from stepwatch.cli.options import CommandError
 from stepwatch.cli.report import save
-from stepwatch.cli.sources import node_runs
+from stepwatch.cli.sources import node_runs, read_record, recorded_run
 from stepwatch.cli.tables import MAX_REGIONS, breakdown_table, describe_goodput
 from stepwatch.diagnose.breakdown import step_breakdown
 from stepwatch.diagnose.episode import Episode
 from stepwatch.diagnose.overview import RunOverview
 from stepwatch.diagnose.unmeasured import unmeasured_notes
 from stepwatch.formatting import clock_time, duration, printable
+from stepwatch.record.catalog import find_job
+from stepwatch.record.layout import RecordError
+from stepwatch.record.reader import JobRecord
 from stepwatch.report.run import run_page
 from stepwatch.runtime import launch
 from stepwatch.segment.reader import RankView, newest_of_each_rank
-from stepwatch.segment.snapshot import Snapshot, decode
+from stepwatch.segment.snapshot import Identity, Snapshot, decode
 from stepwatch.tracing.folders import traced
 
 _MAX_EPISODES = 10
@@ -38,7 +41,8 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
     # Prefer rank 0's final snapshot. A killed job leaves only what its ranks on this node last published.
     snapshot = _take_final_snapshot(snapshot_file) or next((view.snapshot for view in ranks), None)
     views = newest_of_each_rank(ranks) or ([RankView.of(snapshot)] if snapshot else [])
-    runs = node_runs(views, in_retrospect=True)
+    record = snapshot and _record_of_whole_job(snapshot.identity, views)
+    runs = [recorded_run(record)] if record else node_runs(views, in_retrospect=True)
     if snapshot is None or not snapshot.steps.calls:
         _say("the command failed before any training step was seen." if failed else _NO_STEP.format(output=output_dir))
     else:
@@ -49,10 +53,20 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
         _say("no report, because no rank was seen")
     elif report:
         try:
-            save(report, run_page(runs))
+            save(report, run_page(runs, record))
             _say(f"report: {report}")
         except CommandError as error:
             _say(str(error))
+
+
+def _record_of_whole_job(first: Identity, views: Sequence[RankView]) -> JobRecord | None:
+    """Return the record if this launch had rank 0, and the job has more ranks than this node shows."""
+    if first.rank == 0 and len(views) < first.world_size:
+        with contextlib.suppress(RecordError, CommandError):
+            record = read_record(find_job(first.run, Path(first.output_dir)))
+            if record.views[0].identity == first and len(record.views) > len(views):
+                return record
+    return None
 
 
 def _take_final_snapshot(file: Path) -> Snapshot | None:

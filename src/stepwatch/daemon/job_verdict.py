@@ -45,7 +45,8 @@ class JobJudge:
         self._clock = clock
         self._written: dict[str, tuple[float, float]] = {}  # each node's last `written`, and when that was first seen
         self._verdict: JobVerdict | None = None
-        self._due_at = -math.inf
+        self._judged_segments: list[Path] = []  # of this node's ranks at that verdict; a restart changes them
+        self._due_at = -math.inf  # until then the verdict is reused, to stay within _CPU_SHARE
 
     def judge(
         self,
@@ -67,9 +68,11 @@ class JobJudge:
                 )
             return None
         is_steady = all(view.alive and not view.snapshot.stall_info for view in views)
-        if self._verdict and is_steady and self._clock() < self._due_at:
+        segments = [view.path for view in views]
+        if self._verdict and is_steady and segments == self._judged_segments and self._clock() < self._due_at:
             return self._verdict
-        began, self._verdict = time.thread_time(), None
+        self._verdict, self._judged_segments = None, segments
+        began = time.thread_time()
         others, silent = self._other_nodes(folder, node, own.job)
         if lower := [each for each in others if each.header.is_running and _lowest_rank(each) < own.rank]:
             leader = min(lower, key=_lowest_rank)
@@ -79,8 +82,9 @@ class JobJudge:
         if not others:
             return None
         self._verdict = _verdict(folder, [each.name for each in others], ranks, views, throttling)
-        # Until every node has been judged, a new one must be noticed at once.
-        may_rest = is_steady and len(views) + len(self._verdict.remote) >= own.world_size
+        # A node that joins and the end of a stall must be noticed at once.
+        has_all_ranks = len(views) + len(self._verdict.remote) >= own.world_size
+        may_rest = is_steady and has_all_ranks and not self._verdict.is_stalled
         rest = min((time.thread_time() - began) / _CPU_SHARE, _MAX_INTERVAL_S) - layout.WRITE_S
         self._due_at = self._clock() + rest if may_rest else -math.inf
         return self._verdict

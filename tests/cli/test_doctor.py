@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import signal
@@ -7,7 +8,8 @@ import psutil
 import pytest
 
 import stepwatch
-from stepwatch.cli import doctor_probe
+from stepwatch import config
+from stepwatch.cli import doctor, doctor_probe
 
 from support.site import LOOP
 from support.stand_in_device import StandInDevice
@@ -92,3 +94,13 @@ def test_event_times_are_compared_with_synchronised_times(site, monkeypatch, eve
     found = doctor_probe.compare_clocks("cuda", lambda: device.work(event_seconds), device.catch_up)
     assert found[0] == level
     assert f"events say {event_seconds * 1e3:.2f} ms, synchronised timing 100.00 ms" in found[1]
+
+
+def test_a_host_that_cannot_be_listened_on_is_reported_with_the_default_port(tmp_path, monkeypatch):
+    def listen(*arguments):
+        raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+
+    monkeypatch.setattr(doctor.web, "listen", listen)
+    verdict = doctor._port(config.load({"runtime_dir": tmp_path}, {}, print))
+    assert verdict.level == "FAULT"
+    assert f"port {config.DEFAULT_PORT} (" in verdict.text

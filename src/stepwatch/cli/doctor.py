@@ -124,7 +124,8 @@ def _port(settings: config.Settings) -> Verdict:
             return Verdict("port", "ok", f"{settings.host} port {server.port} is free")
     except OSError as error:
         remedy = "Free it, or set port." if error.errno == errno.EADDRINUSE else "Check host and port."
-        return Verdict("port", "FAULT", f"cannot listen on {settings.host} port {port} ({describe(error)}). {remedy}")
+        address = f"{settings.host} port {config.DEFAULT_PORT if port is None else port}"
+        return Verdict("port", "FAULT", f"cannot listen on {address} ({describe(error)}). {remedy}")
 
 
 def _signal(settings: config.Settings, folders: list[Path]) -> Iterator[Verdict]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,13 +43,14 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
     snapshot = _take_final_snapshot(snapshot_file) or next((view.snapshot for view in ranks), None)
     views = newest_of_each_rank(ranks) or ([RankView.of(snapshot)] if snapshot else [])
     record = snapshot and _record_of_whole_job(snapshot.identity, views)
-    runs = [recorded_run(record)] if record else node_runs(views, in_retrospect=True)
+    unrecorded = [view for view in views if not record or view.identity.run != record.run]
+    runs = [*([recorded_run(record)] if record else []), *node_runs(unrecorded, in_retrospect=True)]
     if snapshot is None or not snapshot.steps.calls:
         _say("the command failed before any training step was seen." if failed else _NO_STEP.format(output=output_dir))
     else:
         same_run = [run for run in runs if run.name == snapshot.identity.run]
         _print_time(snapshot, (same_run or node_runs([RankView.of(snapshot)], in_retrospect=True))[0])
-    _print_episodes([episode for run in runs for episode in run.episodes if episode.kind != "dead"])
+    _print_episodes([episode for run in runs for episode in run.episodes if episode.kind != "dead"], record)
     if report and not runs:
         _say("no report, because no rank was seen")
     elif report:
@@ -61,10 +63,11 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
 
 def _record_of_whole_job(first: Identity, views: Sequence[RankView]) -> JobRecord | None:
     """Return the record if this launch had rank 0, and the job has more ranks than this node shows."""
-    if first.rank == 0 and len(views) < first.world_size:
+    on_this_node = sum(view.identity.run == first.run for view in views)
+    if first.rank == 0 and on_this_node < first.world_size:
         with contextlib.suppress(RecordError, CommandError):
             record = read_record(find_job(first.run, Path(first.output_dir)))
-            if record.views[0].identity == first and len(record.views) > len(views):
+            if record.views[0].identity == first and len(record.views) > on_this_node:
                 return record
     return None
 
@@ -105,7 +108,7 @@ def _print_time(snapshot: Snapshot, run: RunOverview) -> None:
         _write(f"captures: {captures}, in {identity.output_dir}\n")
 
 
-def _print_episodes(episodes: Sequence[Episode]) -> None:
+def _print_episodes(episodes: Sequence[Episode], record: JobRecord | None) -> None:
     """Print the oldest first. If there are many, keep those that held at the end, and then the costliest."""
     shown = sorted(episodes, key=lambda each: (each.state != "holds", -(each.lost_seconds or 0.0)))[:_MAX_EPISODES]
     for episode in sorted(shown, key=lambda each: each.began):
@@ -115,7 +118,8 @@ def _print_episodes(episodes: Sequence[Episode]) -> None:
         if episode.advice:
             _write(f"  try: {printable(episode.advice)}\n")
     if more := len(episodes) - len(shown):
-        _say(f"and {more} more that cost less; `stepwatch report` lists them all")
+        job = f" --job {shlex.quote(str(record.folder))}" if record else ""
+        _say(printable(f"and {more} more that cost less; see `stepwatch report{job}`"))
 
 
 def _write(text: str) -> None:

@@ -21,9 +21,10 @@ _MAX_ROWS = 20  # of captures, and of regions that have no share
 
 
 def run_page(runs: Sequence[RunOverview], record: JobRecord | None = None) -> str:
-    """`record` is the record of the one run in `runs`, if that is where it comes from."""
+    """Return one page for all the runs. If one of them was read from a record, pass that `record` too."""
     title = f"stepwatch: {', '.join(run.title for run in runs)}"
-    return page.document(title, (element for run in runs for element in _run(run, record)))
+    sections = (_run(run, record if record and record.run == run.name else None) for run in runs)
+    return page.document(title, (element for section in sections for element in section))
 
 
 def _run(run: RunOverview, record: JobRecord | None) -> Iterator[str]:

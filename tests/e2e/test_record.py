@@ -87,7 +87,10 @@ def test_two_nodes_give_one_verdict_and_their_record_outlasts_a_kill_of_everythi
     story = " ".join(from_login_node(site, "status", "--job", job.id).split())
     assert "rank 1 is holding the job back" in story
     assert "was killed or crashed" in story
-    assert all(each.readings[-1].values["host_memory_bytes"] > 1e7 for each in job.histories(with_readings=True))
+    rows = [json.loads(line) for path in job.folder.glob("*.jsonl") for line in path.read_text().splitlines()]
+    last_readings = {row["rank"]: row["readings"] for row in rows if "readings" in row}
+    assert last_readings.keys() == job.hosts.keys()
+    assert all(each["host_memory_bytes"] > 1e7 for each in last_readings.values())
 
 
 SHORT = """

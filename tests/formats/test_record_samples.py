@@ -96,7 +96,7 @@ def test_a_damaged_record_is_read_in_part_or_refused_with_a_reason(tmp_path, pat
     except RecordError:
         assert pattern == "job.json"  # the other node is intact
         return
-    assert 1 in [each.rank for each in job.histories(with_readings=True) if each.history.points()]
+    assert 1 in [each.rank for each in job.histories() if each.history.points()]
     assert job.steps >= 300
     assert overviews(job.views, job.gpu_throttling, job.memory, in_retrospect=True)
     if pattern == "*.jsonl":

@@ -213,23 +213,22 @@ def _notes(manifest: Manifest) -> list[str]:
     return [*notes, f"{cost} Median step: {', '.join(medians)}." if medians else cost]
 
 
-def write_comparison(capture: Path, manifest: Manifest, even_if_incomplete: bool = False) -> Path | None:
-    """Write a comparison of the ranks that have finished, and return its path.
+def write_comparison(capture: Path, manifest: Manifest, even_if_incomplete: bool = False) -> None:
+    """Write a comparison of the ranks that have finished.
 
     In a capture of many ranks this does nothing until all have finished, unless `even_if_incomplete` is set.
     """
     ranks = parse_ranks(manifest.ranks)
     waits_for_all = len(ranks) > _MAX_RANKS_TO_COMPARE_EARLY and not even_if_incomplete
     if waits_for_all and not all((folders.rank_folder(capture, rank) / folders.DIGEST).exists() for rank in ranks):
-        return None
+        return
     compared = None
     while True:
         candidates = [each / folders.DIGEST for each in folders.rank_folders(capture).values()]
         digests = [path for path in candidates if path.exists()]
-        if len(digests) < 2:
-            return None
-        if digests == compared:  # Otherwise a rank has finished meanwhile, and ours may have replaced its comparison.
-            return capture / folders.SUMMARY
+        # If a rank has finished meanwhile, compare again: our write may have replaced its more complete one.
+        if len(digests) < 2 or digests == compared:
+            return
         text = compare(digests, title=f"Run {manifest.run}, ranks compared", lead=_cause(manifest))
         write_text(capture / folders.SUMMARY, text)
         compared = digests

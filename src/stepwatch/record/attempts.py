@@ -18,7 +18,7 @@ Attempt = list[ProcessHistory]  # the lowest rank first
 def segment_history(view: RankView) -> ProcessHistory:
     """Return the history that a rank has published itself, which is sparser than its record's for older steps."""
     offset = unix_time(view, view.now) - view.now
-    return ProcessHistory(view.identity.rank, 0, view.snapshot.breakdown.history, offset, [])
+    return ProcessHistory(view.identity.rank, 0, view.snapshot.breakdown.history, offset)
 
 
 def unpack(process: ProcessHistory) -> list[HistoryPoint]:

@@ -14,7 +14,6 @@ from typing import Any
 from stepwatch import wire
 from stepwatch.files import open_regular, replacing
 from stepwatch.record import layout
-from stepwatch.segment.gauges import Gauges
 from stepwatch.segment.history import COLUMNS, MAX_REGIONS, History, HistoryPoint
 
 ROW = "steps"  # the `type` of a row
@@ -28,16 +27,6 @@ _ZEROS = (0.0,) * len(COLUMNS)
 
 
 @dataclass(frozen=True)
-class Readings:
-    """What was measured of a rank within a few seconds after a step."""
-
-    step: float  # the job's own number for it
-    time: float  # Unix time
-    values: dict[str, float]  # its memory and its GPU's state; docs/records.md lists the names
-    gauges: dict[str, float]
-
-
-@dataclass(frozen=True)
 class ProcessHistory:
     """The history of one process of a rank, over all of its life."""
 
@@ -45,7 +34,6 @@ class ProcessHistory:
     restart: int
     history: History  # `points()` gives no point at all if the file holds impossible numbers
     time_offset: float  # add this to a point's `at` for its Unix time
-    readings: list[Readings]
 
 
 def row_line(
@@ -147,7 +135,6 @@ class Rows:
     by_steps: dict[float, bytes] = field(default_factory=dict)
     regions: dict[str, None] = field(default_factory=dict)  # in the order of their columns
     time_offset: float = 0.0
-    readings: list[Readings] = field(default_factory=list)
 
     def add(self, totals: Iterable[float], regions: dict[str, float]) -> None:
         """Raises TypeError or OverflowError unless all are numbers."""
@@ -156,13 +143,9 @@ class Rows:
         row = array("d", [*totals, *[regions.get(name, 0.0) for name in self.regions]])
         self.by_steps[row[0]] = row.tobytes()
 
-    def add_line(self, row: dict[str, Any], with_readings: bool) -> None:
+    def add_line(self, row: dict[str, Any]) -> None:
         self.add(map(row.get, COLUMNS, _ZEROS), row["regions"])
         self.time_offset = row["time"] - row.get("monotonic_time", 0.0)
-        if with_readings and ("readings" in row or "gauges" in row):
-            values = wire.decode(dict[str, float], row.get("readings", {}))
-            gauges = wire.decode(Gauges, row.get("gauges", {})).values
-            self.readings.append(Readings(row.get("step_number", 0), row["time"], values, gauges))
 
     def history(self) -> History:
         width = 8 * (len(COLUMNS) + len(self.regions))
@@ -170,13 +153,13 @@ class Rows:
         return History([wire.decode(str, name) for name in self.regions], packed)
 
 
-def read_rows(path: Path, with_readings: bool = False) -> dict[tuple[int, int], Rows]:
+def read_rows(path: Path) -> dict[tuple[int, int], Rows]:
     """Return a file's rows by rank and restart. Damaged lines are skipped. Raises OSError and RecordError."""
     found: defaultdict[tuple[int, int], Rows] = defaultdict(Rows)
     for _, value in _lines(path):
         if (process := _process_of(value)) and len((rows := found[process]).by_steps) < _MAX_ROWS:
             try:
-                rows.add_line(value, with_readings)
+                rows.add_line(value)
             except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
                 continue
     return found

@@ -69,30 +69,26 @@ class JobRecord(JobSummary):
     views: list[RankView]  # of `current`
     gpu_throttling: dict[str, str]
     memory: MemoryByRank
-    readings: dict[int, dict[str, float]]  # each rank's last, as in `record.history.Readings`
     nodes: list[NodeFile]
 
-    def histories(self, ranks: Collection[int] | None = None, with_readings: bool = False) -> Iterator[ProcessHistory]:
-        """Yield the whole history of each process of these ranks, node by node. This reads the history files.
+    def histories(self) -> Iterator[ProcessHistory]:
+        """Yield the whole history of each process, node by node. This reads the history files.
 
         The points are evenly spaced, and denser toward the end. If a file cannot be read, a note is added.
         """
         size = 0
         for node in self.nodes:
-            if ranks is not None and not any(each.rank in ranks for each in node.header.processes):
-                continue
             path, found = layout.history_path(self.folder, node.name), {}
             try:
                 size = _checked(size + os.stat(path).st_size)
-                found = read_rows(path, with_readings)
+                found = read_rows(path)
             except (OSError, RecordError) as error:
                 reason = describe(error) if isinstance(error, OSError) else error
                 self.notes.append(printable(f"The older history of node {node.name} is missing: {reason}."))
             for rank in node.ranks:
                 _add_newest(found.setdefault((rank.snapshot.identity.rank, node.header.restart), Rows()), rank)
             for (number, restart), rows in sorted(found.items()):
-                if ranks is None or number in ranks:
-                    yield ProcessHistory(number, restart, rows.history(), rows.time_offset, rows.readings)
+                yield ProcessHistory(number, restart, rows.history(), rows.time_offset)
 
 
 def _add_newest(rows: Rows, rank: StoredRank) -> None:
@@ -129,7 +125,6 @@ def read_job(folder: Path) -> JobRecord:
         views=[view for _, view in ranks],
         gpu_throttling={uuid: why for node in nodes for uuid, why in node.header.gpu_throttling.items()},
         memory=MemoryByRank({view.path: rank.memory for rank, view in ranks}),
-        readings={view.identity.rank: rank.readings for rank, view in ranks},
         nodes=nodes,
     )
 

@@ -99,7 +99,7 @@ class StoredRank:
     waiting: bool = key("waiting", False)
     out_of_data: bool = key("out_of_data", False)
     memory: PackedMemory = key("memory_table", factory=PackedMemory)
-    readings: dict[str, float] = key("readings", factory=dict)  # as in `record.history.Readings`
+    readings: dict[str, float] = key("readings", factory=dict)  # memory and GPU state; see docs/records.md
 
     @classmethod
     def of(

@@ -22,6 +22,7 @@ from stepwatch.analysis.tables import render_tables
 from stepwatch.analysis.text import number_ranges
 from stepwatch.files import write_text
 from stepwatch.formatting import printable
+from stepwatch.tracing import folders
 
 T = TypeVar("T")
 _PROGRESS_EVENTS = 4096
@@ -87,8 +88,8 @@ def analyse(
     digest = make_digest(title=title, rank=rank, steps=steps, host=host, device=device, warnings=warnings)
     outputs: dict[str, Iterable[str]] = {
         "ops.txt": [render_tables(title, host, device.kernels)],
-        "summary.md": [render_summary(digest, notes)],
-        "digest.json": [digest.to_json()],
+        folders.SUMMARY: [render_summary(digest, notes)],
+        folders.DIGEST: [digest.to_json()],
     }
     if host.tree:
         outputs["stacks.folded"] = host.tree.folded(lambda node: node.self_cpu)

@@ -14,7 +14,7 @@ from stepwatch.cli.report import save
 from stepwatch.cli.sources import node_runs, read_record, recorded_run
 from stepwatch.cli.tables import MAX_REGIONS, breakdown_table, describe_goodput
 from stepwatch.diagnose.breakdown import step_breakdown
-from stepwatch.diagnose.episode import Episode
+from stepwatch.diagnose.episode import Episode, most_important_first
 from stepwatch.diagnose.overview import RunOverview
 from stepwatch.diagnose.unmeasured import unmeasured_notes
 from stepwatch.formatting import clock_time, duration, printable
@@ -110,7 +110,7 @@ def _print_time(snapshot: Snapshot, run: RunOverview) -> None:
 
 def _print_episodes(episodes: Sequence[Episode], record: JobRecord | None) -> None:
     """Print the oldest first. If there are many, keep those that held at the end, and then the costliest."""
-    shown = sorted(episodes, key=lambda each: (each.state != "holds", -(each.lost_seconds or 0.0)))[:_MAX_EPISODES]
+    shown = most_important_first(episodes)[:_MAX_EPISODES]
     for episode in sorted(shown, key=lambda each: each.began):
         when = "at the end" if episode.state == "holds" else "earlier"
         cost = f"; {episode.describe_cost()}" if episode.lasted_seconds else ""

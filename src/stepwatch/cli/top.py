@@ -24,7 +24,7 @@ from stepwatch.daemon.collectors.gpus import GpuSource
 from stepwatch.daemon.gpu_backend import Gpu
 from stepwatch.diagnose.outliers import describe_choice, median_of
 from stepwatch.diagnose.overview import RunOverview, overviews
-from stepwatch.diagnose.state import WARM_UP_STEPS
+from stepwatch.diagnose.stall_limits import WARM_UP_STEPS
 from stepwatch.formatting import duration
 from stepwatch.record.layout import WRITE_S
 from stepwatch.record.overview import describe_job, job_overview

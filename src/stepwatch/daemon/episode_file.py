@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stepwatch import wire
 from stepwatch.daemon.episodes import sightings
-from stepwatch.diagnose.episode import Episode
+from stepwatch.diagnose.episode import Episode, most_important_first
 from stepwatch.diagnose.finding import Finding
 from stepwatch.files import read_json, write_json
 from stepwatch.segment.reader import RankView
@@ -33,7 +33,7 @@ def bounded(episodes: Iterable[Episode]) -> list[Episode]:
     """Drop a job's cheapest episodes if it has too many, and then the oldest of all. The oldest comes first."""
     counts: Counter[tuple[str, str]] = Counter()
     kept = []
-    for episode in sorted(episodes, key=lambda each: (each.state != "holds", -(each.lost_seconds or 0.0))):
+    for episode in most_important_first(episodes):
         counts[episode.run, episode.job] += 1
         if counts[episode.run, episode.job] <= MAX_PER_JOB:
             kept.append(episode)

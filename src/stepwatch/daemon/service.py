@@ -1,5 +1,6 @@
 """The daemon's main loop: claim the runtime folder, listen, monitor the ranks, and exit when no longer needed."""
 
+import contextlib
 import errno
 import math
 import os
@@ -109,10 +110,8 @@ class Daemon:
 
     def _claim_again(self) -> None:
         """Claim the folder after it was deleted. If another daemon got there first, keep serving metrics anyway."""
-        try:
+        with contextlib.suppress(ServeError):
             self._claim()
-        except ServeError:
-            return
 
     def _listen(self, earlier_port: int | None) -> str | None:
         """Start the HTTP server. If that fails, a daemon for ranks returns the reason, and any other raises it."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stepwatch.diagnose.finding import Finding
@@ -86,3 +87,8 @@ class Episode:
         ending = {"cleared": "cleared; ", "replaced": "gave way to another finding; "}.get(self.state, "")
         cost = f" ({ending}{self.describe_cost()})" if self.lasted_seconds else ""
         return printable(f"{when} {self.kind}: {self.message}{cost}")
+
+
+def most_important_first(episodes: Iterable[Episode]) -> list[Episode]:
+    """Sort those that still hold before the others, and then the costliest first."""
+    return sorted(episodes, key=lambda each: (each.state != "holds", -(each.lost_seconds or 0.0)))

@@ -1,7 +1,7 @@
 """Compares ranks over the same steps, by their own time: the step less waiting for other ranks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from stepwatch.diagnose.finding import unix_time
 from stepwatch.diagnose.stall_limits import WARM_UP_STEPS
 from stepwatch.diagnose.stretches import IGNORED_FIRST_STEPS, Stretch, Usage, describe_onset, first_step
+from stepwatch.segment.history import HistoryPoint
 from stepwatch.segment.reader import RankView
 
 StepRange = tuple[float, float]  # two step counts, at which every rank has a history point
@@ -46,11 +47,13 @@ _MIN_TIMED_SHARE = 0.25
 
 def mean(cost: Cost, ranges: Ranges) -> float:
     """Return the mean cost per step."""
-    return total(cost, ranges) / sum(b - a for a, b in ranges)
+    return sum(cost((a, b)) * (b - a) for a, b in ranges) / sum(b - a for a, b in ranges)
 
 
-def total(cost: Cost, ranges: Ranges) -> float:
-    return sum(cost((a, b)) * (b - a) for a, b in ranges)
+def ranges_without_capture(points: Sequence[Mapping[float, HistoryPoint]], edges: Sequence[float]) -> Ranges:
+    """Return the ranges between `edges` in which no rank took a capture. `points` has each rank's, by step count."""
+    captured = [each for each in points if edges and each[edges[0]].capture != each[edges[-1]].capture]
+    return [(a, b) for a, b in pairwise(edges) if all(each[a].capture == each[b].capture for each in captured)]
 
 
 def _is_above_zero(values: list[float], trim: int, min_errors: float) -> bool:
@@ -132,11 +135,7 @@ class OwnTimes:
 
     @cached_property
     def all_ranges(self) -> Ranges:
-        return self._ranges_without_capture(self.steps)
-
-    def _ranges_without_capture(self, edges: Sequence[float]) -> Ranges:
-        captured = [each for each in self.points if edges and each[edges[0]].capture != each[edges[-1]].capture]
-        return [(a, b) for a, b in pairwise(edges) if all(each[a].capture == each[b].capture for each in captured)]
+        return ranges_without_capture(self.points, self.steps)
 
     def window(self, size: WindowSize) -> Ranges:
         """Return the newest steps, cut into ranges, or nothing if there are too few."""
@@ -150,7 +149,7 @@ class OwnTimes:
                 for count in reversed(common[common.index(start) :]):
                     if edges[-1] - count >= (end - start) // size.max_ranges:
                         edges.append(count)
-                ranges = self._ranges_without_capture(edges[::-1])
+                ranges = ranges_without_capture(self.points, edges[::-1])
                 return ranges if len(ranges) >= (size.max_ranges if size.min_errors else _MIN_RANGES) else []
         return []
 

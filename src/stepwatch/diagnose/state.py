@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 
 from stepwatch.diagnose import stall_limits as limits
-from stepwatch.diagnose.stall_limits import WARM_UP_STEPS as WARM_UP_STEPS
 from stepwatch.segment import recent
 from stepwatch.segment.reader import RankView
 from stepwatch.segment.snapshot import Activity, StallInfo

@@ -1,10 +1,10 @@
 """Finds the ranks that keep losing time to Python's garbage collector: to their own, or waiting for their peers'."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 from stepwatch.diagnose.finding import GC, WAITING, Finding
 from stepwatch.diagnose.job import Job
+from stepwatch.diagnose.own_times import ranges_without_capture
 from stepwatch.diagnose.recurring import Threshold, recurring_cost, while_training
 from stepwatch.diagnose.stretches import Usage, steady_points
 from stepwatch.formatting import duration
@@ -38,9 +38,7 @@ def _find_among(views: Sequence[RankView]) -> Iterator[Finding]:
     if not views:
         return
     points = [{point.steps: point for point in steady_points(view)} for view in views]
-    edges = sorted(set(points[0]).intersection(*points[1:]))
-    captured = [each for each in points if edges and each[edges[0]].capture != each[edges[-1]].capture]
-    ranges = [(a, b) for a, b in pairwise(edges) if all(each[a].capture == each[b].capture for each in captured)]
+    ranges = ranges_without_capture(points, sorted(set(points[0]).intersection(*points[1:])))
     by_range = zip(*([each[b].gc - each[a].gc for a, b in ranges] for each in points), strict=True)
     if not any(map(_may_be_costly, by_range, (points[0][b].elapsed - points[0][a].elapsed for a, b in ranges))):
         return

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 RUN_ROWS = 1 << 14  # sorted in memory at a time
 BLOCK_ROWS = 128  # read from a run at a time
-MAX_MERGED_RUNS = 256  # at a time; a merge holds about three blocks of each
+MAX_MERGED_RUNS = 256  # merged at a time; a merge holds about three blocks of each
 _MARSHAL_VERSION = 2  # later versions look for repeated objects, which is slower
 _LENGTH_BYTES = 4
 
@@ -75,7 +75,11 @@ class SortedRows(Generic[Row]):
             offset += _LENGTH_BYTES + length
 
     def _merge(self, runs: list[tuple[int, int]]) -> Iterator[list[Row]]:
-        """Take the runs' blocks in order of their first rows. No later block has a row below this one's first."""
+        """Yield the runs' rows in order, in lists.
+
+        Blocks are taken in order of their first rows. So the rows up to the newest block's first can be yielded:
+        no later block has a smaller one.
+        """
         pending: list[Row] = []
         sort_at = 0
         for block in heapq.merge(*(self._read_run(*run) for run in runs), key=itemgetter(0)):

@@ -18,5 +18,5 @@ class LaunchQueue:
         while self._queued and self._queued[0] <= start:
             heapq.heappop(self._queued)
         is_full = len(self._queued) >= _FULL_LAUNCHES
-        (heapq.heappushpop if is_full else heapq.heappush)(self._queued, work_began)  # the last to begin are enough
+        (heapq.heappushpop if is_full else heapq.heappush)(self._queued, work_began)  # keep only the latest to begin
         return is_full and stop - start > _BLOCKED_NS

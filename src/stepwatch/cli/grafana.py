@@ -151,5 +151,5 @@ def _write(folder: Path, files: Mapping[str, str], force: bool) -> list[str]:
 
 
 def _fingerprint(text: str) -> str:
-    """Other line endings, as after a checkout on Windows, are no change."""
+    """Hash a file's text, ignoring line endings, which a checkout on Windows may change."""
     return fingerprint(text.splitlines())

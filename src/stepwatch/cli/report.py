@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=Path("stepwatch-report.html"),
         help="The file to write. The default is %(default)s.",
     )
-    parser.add_argument("--run", help="Report on this one of the node's runs only.")
+    parser.add_argument("--run", help="Report only on this run, if the node has several.")
     sources.add_source_options(parser)
 
 

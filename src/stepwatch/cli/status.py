@@ -35,7 +35,7 @@ VERSION = 1  # of the JSON output
 class _Status:
     runs: list[RunOverview]
     daemons: dict[Path, DaemonInfo] = field(default_factory=dict)  # by runtime folder
-    skipped: dict[Path, str] = field(default_factory=dict)  # why each unreadable segment was
+    skipped: dict[Path, str] = field(default_factory=dict)  # the reason for each unreadable segment
     record: JobRecord | None = None
 
 

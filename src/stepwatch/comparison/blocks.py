@@ -49,8 +49,8 @@ def cut_blocks(points: Sequence[HistoryPoint]) -> list[Block]:
 
 
 def total(block: Block, column: str) -> float:
-    seconds: float = sum(getattr(last, column) - getattr(first, column) for first, last in block)
-    return seconds
+    gain: float = sum(getattr(last, column) - getattr(first, column) for first, last in block)
+    return gain
 
 
 def without_outliers(blocks: Sequence[Block]) -> list[Block]:

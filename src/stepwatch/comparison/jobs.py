@@ -93,7 +93,7 @@ class Comparison:
         return verdict(self.a.steady, self.b.steady)
 
     def sentence(self) -> str:
-        """The code in no region is named only if most of the slower job's time there is new."""
+        """Return the verdict as a sentence. Code in no region is named only if its time has more than doubled."""
         found = self.verdict
         fast, slow = (self.a, self.b) if found.change > 0 else (self.b, self.a)
         before, after = (each.steady.rank_parts.get(found.rank or 0, {}).get(NO_REGION, 0.0) for each in (fast, slow))
@@ -158,7 +158,9 @@ class Comparison:
                 notes.append(f"{name}: Waiting for other ranks is not measured, so it counts where it happens.")
             notes += [f"{name}: {note}" for note in job.record.notes]
         if not self.a.steady.work.keys() & self.b.steady.work.keys():
-            notes.append("Not both jobs count tokens or samples, so their steps are taken to do the same work.")
+            notes.append(
+                "The jobs have no count of tokens or samples in common, so their steps are taken to do equal work."
+            )
         return list(map(printable, notes))
 
     def as_dict(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def save(folder: Path, episodes: Sequence[Episode]) -> None:
 
 
 def bounded(episodes: Iterable[Episode]) -> list[Episode]:
-    """Drop a job's cheapest episodes if it has too many, and then the oldest of all. The oldest comes first."""
+    """Keep each job's most important episodes, and of all those the newest. Return them oldest first."""
     counts: Counter[tuple[str, str]] = Counter()
     kept = []
     for episode in most_important_first(episodes):
@@ -54,7 +54,7 @@ def job_episodes(views: Sequence[RankView], current: Iterable[Finding] = ()) -> 
 
 
 def with_findings(recorded: Iterable[Episode], current: Iterable[Finding], views: Sequence[RankView]) -> list[Episode]:
-    """Extend the episodes that go on in the `current` findings, and add those that are new. The oldest comes first."""
+    """Merge the `current` findings into the episodes, extending one or adding one. Return them oldest first."""
     episodes = list(recorded)
     holding = {(each.run, each.kind, each.topic): index for index, each in enumerate(episodes) if each.state == "holds"}
     for key, (_, sighting) in sightings(current, views).items():

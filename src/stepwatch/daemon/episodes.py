@@ -56,7 +56,7 @@ def sightings(found: Iterable[Finding], ranks: Sequence[RankView]) -> dict[_Key,
 
 
 class EpisodeTracker:
-    """Goes by time and not by the number of updates, because every scrape causes an update."""
+    """Joins findings into episodes. Its delays are in seconds, not updates, because every scrape causes an update."""
 
     def __init__(self, recorded: Iterable[Episode] = ()) -> None:
         """`recorded` are an earlier daemon's episodes. Those that still hold go on, and are not announced again."""
@@ -133,7 +133,7 @@ class EpisodeTracker:
 
 
 def _segments(finding: Finding, ranks: Sequence[RankView]) -> set[Path]:
-    """The peer counts too: a finding that compares with it has not cleared just because the peer has finished."""
+    """Return the segments of the finding's ranks and of its peer: a finding has not cleared if its peer just ended."""
     named = {*finding.ranks, finding.peer}
     return {view.path for view in ranks if view.identity.run == finding.run and view.identity.rank in named}
 

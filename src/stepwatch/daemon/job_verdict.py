@@ -31,14 +31,14 @@ class JobVerdict:
     """Takes the place of a node's own findings about a job, in the job's log."""
 
     findings: list[Finding] = field(default_factory=list)  # none on a node that leaves the log to another
-    remote: list[RankView] = field(default_factory=list)  # the other nodes' ranks, without their numbers
-    judges: list[str] = field(default_factory=list)  # those nodes
-    stall: str = ""  # identifies a stall that another node has logged, and for which it names ranks of this one
-    is_stalled: bool = False  # whichever ranks the stall names
+    remote: list[RankView] = field(default_factory=list)  # the other nodes' ranks, without their metrics
+    judges: list[str] = field(default_factory=list)  # the names of the other nodes that this verdict covers
+    stall: str = ""  # the topic of a stall that another node has logged, if it blames ranks of this node
+    is_stalled: bool = False  # the job is stalled, whichever node is to blame
 
 
 class JobJudge:
-    """The node with the lowest rank among those that are running judges. The others leave the log to it."""
+    """Of the nodes that are running, the one with the lowest rank judges the job and logs the findings for all."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.notes: dict[str, str] = {}  # for the job's log, each once, by topic
@@ -56,7 +56,7 @@ class JobJudge:
         views: Sequence[RankView],
         throttling: dict[str, str],
     ) -> JobVerdict | None:
-        """Return None if the node is on its own. `views` are its ranks, lowest first, which `ranks` store."""
+        """Return None if the node is on its own. `views` are its ranks, lowest first, and `ranks` their stored form."""
         own = views[0].identity
         if len(views) >= own.world_size or not any(view.alive for view in views):
             return None
@@ -138,7 +138,7 @@ def _verdict(
             for rank in node.ranks:
                 if (number := rank.snapshot.identity.rank) not in stored:
                     stored[number] = rank, node_view(folder, node, rank)
-                    remote.append(_without_numbers(stored[number][1]))
+                    remote.append(_without_metrics(stored[number][1]))
     memory = MemoryByRank({view.path: rank.memory for rank, view in stored.values()})
     found = findings([stored[number][1] for number in sorted(stored)], throttling, memory)
     return JobVerdict(
@@ -146,7 +146,7 @@ def _verdict(
     )
 
 
-def _without_numbers(view: RankView) -> RankView:
+def _without_metrics(view: RankView) -> RankView:
     """Keep only what tells whether a finding has cleared, to save memory."""
     snapshot = Snapshot(identity=view.identity, ended=view.snapshot.ended, stall_info=view.snapshot.stall_info)
     return dataclasses.replace(view, snapshot=snapshot, ring=[])

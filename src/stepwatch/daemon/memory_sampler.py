@@ -74,7 +74,7 @@ class MemorySampler:
         workers = {view.path: list(self._descendants(view.holder, not_workers)) for view in live if view.holder}
         private = self._workers.private_bytes(pid for pids in workers.values() for pid in pids)
         node_shared = _sizes(self._root, "meminfo").get("Shmem")
-        left = _left_by_pid(self._root, [view.holder for view in live if view.holder])
+        left = _available_by_pid(self._root, [view.holder for view in live if view.holder])
         for view in live:
             earlier = self.samples[view.path] if view.path in self.samples else memory_samples.load(view.path)
             samples[view.path] = earlier
@@ -122,7 +122,7 @@ def _sizes(root: Path, name: str) -> dict[str, int]:
     return {field: int(kib) * 1024 for field, kib in _SIZE.findall(f"\n{text}")}
 
 
-def _left_by_pid(root: Path, pids: Iterable[int]) -> dict[int, int]:
+def _available_by_pid(root: Path, pids: Iterable[int]) -> dict[int, int]:
     """Return the memory that is left to each process. It is read once for all that are in the same cgroups."""
     by_cgroups = defaultdict(list)
     for pid in pids:

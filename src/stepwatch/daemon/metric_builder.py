@@ -42,7 +42,7 @@ class MetricBuilder:
     def add_histogram(self, name: str, labels: Labels, edges: range, buckets: Buckets) -> None:
         """Add a histogram whose upper bounds are those at the indexes `edges` of EDGES."""
         names, lines = METRICS[name].labels, self._lines[name]
-        # A newline marks the bound's place, since no escaped value has one.
+        # Format the labels once, and split them where `le`'s value goes. No escaped value has a newline.
         before, after = _template(f"{name}_bucket", (*names, "le")).format(*_escaped(labels), "\n").split("\n")
         counts = zip(_bounds(edges), buckets.cumulative, strict=True)
         lines += [f"{before}{bound}{after} {_count(count)}\n" for bound, count in counts]
@@ -91,6 +91,7 @@ def _escaped(labels: Labels) -> Labels:
 
 
 def _count(count: int) -> str:
+    """A faster `_number` for bucket counts, which are most of a scrape."""
     return f"{count}.0" if count < 1_000_000 else _number(count)
 
 

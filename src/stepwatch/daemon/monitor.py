@@ -14,7 +14,7 @@ from stepwatch.daemon.verdicts import IdlenessCheck, VerdictPoster
 from stepwatch.log import ErrorGuard
 from stepwatch.segment.reader import segment_paths
 
-# The oldest that the latest reading may be. A scrape counts as a reading.
+# The node is read again once the latest reading is this old. A scrape counts as a reading.
 REFRESH_WHILE_IDLE_S = 1.0
 REFRESH_S = 5.0
 REFRESH_WITHOUT_RANKS_S = 20.0  # ended ranks must be retired even if nobody scrapes
@@ -23,7 +23,7 @@ _LIST_RANKS_S = 1.4  # how often to look for ranks that have started or ended wi
 
 
 class NodeMonitor:
-    """Call `poll` from the daemon's main thread, at least once per second. Scrapes read through `node`."""
+    """Call `poll` from the daemon's main thread, about once per second. Scrapes read through `node`."""
 
     def __init__(
         self,
@@ -43,8 +43,10 @@ class NodeMonitor:
         self._notifier = FindingNotifier(folder, self._recordings.verdicts)
         self._verdicts = VerdictPoster()
         self.node = NodeState(folder, linger_s, clock, on_refresh=self._notifier.observe)
-        self._idleness, self._idleness_checked_at = IdlenessCheck([]), -math.inf
-        self._recorded: tuple[NodeView | None, float] = (None, -math.inf)
+        self._idleness = IdlenessCheck([])
+        self._idleness_checked_at = -math.inf
+        self._recorded_view: NodeView | None = None
+        self._record_checked_at = -math.inf
         self._verdict_errors = ErrorGuard("cannot tell idle ranks whether they are stalled ({error})")
         self._notifier_errors = ErrorGuard("cannot log the job's findings ({error})")
         self._memory_errors = ErrorGuard("cannot measure the ranks' memory ({error})")
@@ -63,8 +65,9 @@ class NodeMonitor:
                 self._notify(view)
             with self._memory_errors:
                 self.node.memory.sample(view.ranks)
-            if was_woken or view is not self._recorded[0] or self._clock() - self._recorded[1] >= _RECORD_CHECK_S:
-                self._recorded = view, self._clock()
+            now = self._clock()
+            if was_woken or view is not self._recorded_view or now - self._record_checked_at >= _RECORD_CHECK_S:
+                self._recorded_view, self._record_checked_at = view, now
                 self._record(view)
 
     def close(self, may_post: bool) -> None:
@@ -87,7 +90,7 @@ class NodeMonitor:
             self._recordings.update(view, self.node.memory.samples, self._notifier.episodes(), now)
 
     def _ranks_have_changed(self, view: NodeView, was_woken: bool) -> bool:
-        """Return whether a rank has started or ended since the reading. One that ends waits for its record."""
+        """Return whether a rank has started or ended since the reading. An ending rank waits for its record."""
         if not was_woken and self._clock() - self._listed_at < _LIST_RANKS_S:
             return False
         self._listed_at = self._clock()

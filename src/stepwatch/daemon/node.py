@@ -32,7 +32,7 @@ class NodeView:
     findings: list[Finding] | None  # None if a rule failed
     skipped: dict[Path, str]  # why each unreadable segment was skipped
     restart_offsets: dict[RankKey, RestartOffsets]  # of the ranks that were restarted
-    processes: list[RankView]  # all that are not retired, so also those that were replaced
+    processes: list[RankView]  # every process that is not retired, including those that a restart replaced
     retired_histograms: dict[HistogramKey, Buckets]
 
     def histograms(self) -> dict[HistogramKey, Buckets]:
@@ -74,7 +74,7 @@ class NodeState:
         self._lock = threading.Lock()
 
     def has_live_rank(self) -> bool:
-        """This is called at every tick, so it first tries the segment that was live last time."""
+        """Return whether any rank is alive. This runs at every tick, so it first tries the last live segment."""
         if self._live_segment is None or locks.holder_of(self._live_segment) is None:
             live = (path for path in segment_paths(self._folder) if locks.holder_of(path) is not None)
             self._live_segment = next(live, None)

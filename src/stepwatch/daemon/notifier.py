@@ -27,7 +27,7 @@ class FindingNotifier:
     """`observe` only decides, so a scrape can call it. `deliver` does the I/O, and can wait seconds for stacks."""
 
     def __init__(self, folder: Path, verdicts: Callable[[], Mapping[str, JobVerdict]] = dict) -> None:
-        """`verdicts` returns those on jobs of several nodes, by run. They replace the node's own findings."""
+        """`verdicts` returns the verdict on each multi-node job, by run. It replaces the node's own findings."""
         self._folder = folder
         self._verdicts = verdicts
         self._stalls_answered: set[tuple[str, str]] = set()
@@ -36,10 +36,10 @@ class FindingNotifier:
         self._saved: list[Episode] = []
         self._lock = threading.Lock()  # for the episodes, which a scrape's thread updates
         self._pending: deque[tuple[Change, list[RankView]]] = deque(maxlen=_MAX_PENDING)
-        self._runs_told_of_blind_spot: set[str] = set()
-        self._stalled_jobs: set[str] = set()  # the runs of several nodes that are
-        self._hangs: dict[str, Finding] = {}  # each run's present stall
-        self._logged_hangs: dict[str, list[str | None]] = {}  # the collectives that have been logged for it
+        self._runs_with_wait_note: set[str] = set()
+        self._stalled_runs: set[str] = set()  # the multi-node runs that are stalled now
+        self._hangs: dict[str, Finding] = {}  # each run's current stall
+        self._logged_hangs: dict[str, list[str | None]] = {}  # by run, the collectives logged for that stall
 
     def observe(self, node: NodeView) -> None:
         if node.findings is None:
@@ -72,19 +72,19 @@ class FindingNotifier:
             elif event is Event.CLEARED and kind.describe_recovery:
                 _post(live, LogNote(f"{kind.describe_recovery(finding)}; it {episode.describe_cost()}"))
         self._ask_for_flight_recorders(ranks)
-        self._tell_of_collectives(ranks)
+        self._log_hung_collectives(ranks)
         self._post_stacks_for_other_node(ranks)
-        self._runs_told_of_blind_spot &= {view.identity.run for view in ranks if view.alive}
+        self._runs_with_wait_note &= {view.identity.run for view in ranks if view.alive}
         for run, message in unmeasured_waits(ranks):
-            if run not in self._runs_told_of_blind_spot:
-                self._runs_told_of_blind_spot.add(run)
+            if run not in self._runs_with_wait_note:
+                self._runs_with_wait_note.add(run)
                 self.post_note(ranks, run, message)
 
     def post_note(self, ranks: Sequence[RankView], run: str, text: str) -> None:
         _post(_live_ranks(ranks, run), LogNote(text))
 
     def _post_stacks_for_other_node(self, ranks: Sequence[RankView]) -> None:
-        """The node that logs a stall has only its own ranks' stacks."""
+        """Log this node's stacks for a stall that another node has logged, since that node cannot collect them."""
         stalls = {(run, verdict.stall) for run, verdict in self._verdicts().items() if verdict.stall}
         for run, step in stalls - self._stalls_answered:
             if live := _live_ranks(ranks, run):
@@ -96,18 +96,18 @@ class FindingNotifier:
         self._stalls_answered = stalls
 
     def episodes(self) -> list[Episode]:
-        """Return those of all of the node's jobs, ended or not."""
+        """Return the episodes of all of the node's jobs, ended or not."""
         with self._lock:
             return [*self._ended, *self._episodes.open_episodes()] if self._episodes else []
 
     def _ask_for_flight_recorders(self, ranks: Sequence[RankView]) -> None:
         stalled = {run for run, verdict in self._verdicts().items() if verdict.is_stalled}
-        for view in (view for run in stalled - self._stalled_jobs for view in _live_ranks(ranks, run)):
+        for view in (view for run in stalled - self._stalled_runs for view in _live_ranks(ranks, run)):
             with contextlib.suppress(OSError):
                 mailbox.post(view.path, DumpFlightRecorder())
-        self._stalled_jobs = stalled
+        self._stalled_runs = stalled
 
-    def _tell_of_collectives(self, ranks: Sequence[RankView]) -> None:
+    def _log_hung_collectives(self, ranks: Sequence[RankView]) -> None:
         """NCCL's flight recorder is read only once a stall has been found, so its results come later, node by node."""
         hangs = self._hangs
         self._logged_hangs = {run: logged for run, logged in self._logged_hangs.items() if run in hangs}

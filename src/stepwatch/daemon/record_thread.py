@@ -53,7 +53,7 @@ class RecordThread:
         self.folder = folder
         self.complete: frozenset[Path] = frozenset()  # the segments of the ranks whose end is recorded
         self.judge = JobJudge()
-        self.ranks_see_problem = False  # the output folder itself is unusable, which the ranks warn of
+        self.ranks_see_problem = False  # the output folder itself is unusable, so the ranks already warn
         self._request = request
         self._sees_ranks_folders = request.mount_namespace == procfs.mount_namespace()
         self._on_progress = on_progress
@@ -154,7 +154,7 @@ class RecordThread:
     def _locate(self, batch: Batch) -> Path:
         """Return the record's folder, with this node's claim in it."""
         lowest, output = batch.views[0].identity, self._request.output_dir.path
-        if not self._sees_ranks_folders and not output.is_dir():  # nobody would find a folder that it made
+        if not self._sees_ranks_folders and not output.is_dir():  # a folder made here would be invisible to the job
             raise OSError(errno.ENOENT, "the daemon's container does not have that folder")
         folder, claimant = self.folder, self._claimed
         if claimant is None or claimant.attempt != lowest.job:
@@ -172,7 +172,7 @@ class RecordThread:
         return folder
 
     def _describe(self, folder: Path, batch: Batch) -> None:
-        """The first rank 0 describes the job. Until it has, any node does."""
+        """Write `job.json`. Any node may create it, but only rank 0's node updates it, and only before a restart."""
         lowest, stored = batch.views[0], None
         with suppress(RecordError):
             stored = read_description(folder)

@@ -48,14 +48,14 @@ class _Recording:
         self._earlier_episodes: set[Hashable] | None = None
         self.submitted: tuple[float, set[tuple[Path, bool]]] = (-math.inf, set())  # when, and which ranks were alive
         self.notes_logged: set[str] = set()
-        self.warning: tuple[Path, str] | None = None  # and the rank that logs it
+        self.warning: tuple[Path, str] | None = None  # the segment of the rank that logs it, and its text
 
     @property
     def ranks(self) -> list[RankView]:
         return sorted(self.views.values(), key=lambda view: view.identity.rank)
 
     def own_episodes(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """An earlier job that was launched the same way has the same `job`. Its episodes were there from the start."""
+        """Leave out the episodes of an earlier job, which has the same `Identity.job` if it was launched alike."""
         job = (self.first.run, self.ranks[0].identity.job)
         if self._earlier_episodes is None:
             over = (each for each in episodes if each.began + each.lasted_seconds < self.first.started)
@@ -69,7 +69,7 @@ class _Recording:
         return overlaps and all(each.identity.job == new.job and each.identity.rank != new.rank for each in ranks)
 
     def is_restart(self, view: RankView) -> bool:
-        """A process that calls `start()` again begins another job."""
+        """Return whether the same torchrun has replaced the ranks. A second `start()` in one process is a new job."""
         new = view.identity
         replaces = not any(each.alive or each.identity.pid == new.pid for each in self.views.values())
         return replaces and bool(new.agent) and new.agent == self.first.agent
@@ -90,7 +90,7 @@ class Recordings:
         return {each.first.run: verdict for each in live if (verdict := each.thread.verdict)}
 
     def take_notes(self) -> list[tuple[str, str]]:
-        """Return what is new to log about judging jobs across their nodes, each with its run."""
+        """Return the judges' notes that have not been logged yet, as (run, text)."""
         notes = []
         for each in self._recordings:
             current = each.thread.judge.notes.copy()

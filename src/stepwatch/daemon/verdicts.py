@@ -34,7 +34,7 @@ class VerdictPoster:
         live = {view.path: view for view in ranks if view.alive}
         self._posted = {path: posted for path, posted in self._posted.items() if path in live}
         for view in live.values():
-            # A rank whose threads cannot run finds its verdict when they can again.
+            # A rank whose threads are blocked gets a verdict too, and reads it once they run again.
             if view.idle_seconds and (
                 current_stall_info(view) or min(view.silent_seconds, view.idle_seconds) > MIN_IDLE_S
             ):
@@ -58,7 +58,7 @@ def _goodput_part(view: RankView, ranks: Sequence[RankView]) -> str | None:
 class IdlenessCheck:
     """Tells whether a rank has become idle since a reading, at far less cost than another reading.
 
-    It reads only the head of a segment, and only once the rank's last known activity is old enough.
+    It reads only the head of a segment, and only once the rank's last known activity is old enough for it to be idle.
     """
 
     def __init__(self, ranks: Sequence[RankView]) -> None:
@@ -79,5 +79,7 @@ class IdlenessCheck:
             return False
         if active_at is None:
             return False
-        self._active_at[view.path], quiet = active_at, now - active_at
+        self._active_at[view.path] = active_at
+        quiet = now - active_at
+        # The cheap test comes first, because the second needs the step times.
         return quiet > shortest and quiet > idle_after(view.recent_stats("host").get("p50", 0.0), view.identity.stall_s)

@@ -86,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Serves each client on a thread. It is no `HTTPServer`, because that resolves its own name and can hang on DNS."""
+    """Serves each client on a thread. `HTTPServer` is not used, because its DNS lookup of the host can hang."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -108,7 +108,7 @@ class Server(socketserver.ThreadingTCPServer):
         threading.Thread(target=self._serve, name="http", daemon=True).start()
 
     def _serve(self) -> None:
-        """`serve_forever` would wake several times per second to see whether it should stop."""
+        """Serve until `stop`. Unlike `serve_forever`, this does not wake up to poll for a shutdown."""
         with contextlib.suppress(OSError, ValueError):  # `stop` has closed the socket
             while self.fileno() >= 0:
                 self.handle_request()

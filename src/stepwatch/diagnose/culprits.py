@@ -77,7 +77,7 @@ def _tests_for_stuck_rank(stopped: list[RankView]) -> list[Test]:
 
 
 def _tests_for_deadlock(stopped: list[RankView], hang: Hang) -> list[Test]:
-    """All the ranks wait, so they are in different collectives. Their counts say nothing: one can launch several."""
+    """Test ranks that all wait, in different collectives. Launch counts are no evidence: a rank can queue several."""
     progress = _progress(stopped)
     is_ahead = {view.identity.rank for view in stopped if _is_ahead(view, stopped, progress)}
     paused = {view.identity.rank for view in stopped if view.paused and context(view) in (EVAL, CHECKPOINT)}
@@ -92,7 +92,7 @@ def _tests_for_deadlock(stopped: list[RankView], hang: Hang) -> list[Test]:
 
 
 def _tests_of_batches(stopped: list[RankView]) -> list[Test]:
-    """These compare with the ranks that are in a step, and so still expect the others to train."""
+    """Test for a skipped batch or an exhausted loader, by comparing with the ranks that are still in a step."""
     training = [view for view in stopped if view.open_step is not None and not view.paused]
     in_backward = [_untrained_batches(view) for view in training if view.region == "backward"]
     exhausted = {view.identity.rank for view in stopped if view.out_of_data and not view.paused and training}

@@ -1,4 +1,4 @@
-"""Applies the rules in the table of kinds to the ranks of a node."""
+"""Applies the rules in the table of kinds to the ranks of a node or of a record."""
 
 import dataclasses
 import shlex
@@ -27,7 +27,7 @@ def findings(
 
 
 def _job_findings(job: Job) -> Iterator[Finding]:
-    more_serious: list[Finding] = []  # hidden ones too: what they explain is explained by what hides them
+    more_serious: list[Finding] = []  # superseded ones too, since they still hide the findings below them
     for kind in KINDS.values():
         found = list(kind.rule(job))
         shown = _not_superseded(found, by=more_serious)

@@ -26,12 +26,12 @@ def has_unfinished(view: RankView) -> bool | None:
 
 @dataclass
 class _Collective:
-    """One that is the first unfinished collective of its group on some rank."""
+    """A collective that is the oldest unfinished one of its group, on at least one rank."""
 
     group: dict[int, GroupProgress]  # by rank, of those that have reported
     number: int
-    operations: dict[int, Operation] = field(default_factory=dict)  # by the ranks on which it is that
-    blocked: set[int] = field(default_factory=set)  # those of them that have nothing older unfinished
+    operations: dict[int, Operation] = field(default_factory=dict)  # by rank, where it is the oldest unfinished one
+    blocked: set[int] = field(default_factory=set)  # those ranks that have nothing older in any group
 
     @cached_property
     def variants(self) -> list[tuple[str, list[int]]]:
@@ -58,7 +58,7 @@ class _Collective:
         return printable(f"{name} {self.number:,} of group {self.progress.label}")
 
     def left_behind(self) -> set[int]:
-        """Return the ranks that have not completed it although others have, which shows that nobody kept them."""
+        """Return the ranks that have not completed it although others have, so no peer is holding them up."""
         ahead = [each.completed for each in self.group.values() if each.completed >= self.number]
         if not ahead or self.absent or any(each.name in _ROOTED for each in self.operations.values()):
             return set()
@@ -100,7 +100,7 @@ class Hang:
 
     @cached_property
     def odd_ranks(self) -> set[int]:
-        """The ranks that have called something else than most of their group."""
+        """The ranks that have called something other than most of their group."""
         return {
             rank
             for each in self._mismatched

@@ -13,7 +13,7 @@ from stepwatch.segment.reader import RankView
 
 @dataclass(frozen=True)
 class Job:
-    """One job's ranks on this node, the ended ones included."""
+    """One job's ranks, on this node or in its record, the ended ones included."""
 
     ranks: Sequence[RankView]
     gpu_throttling: GpuThrottling = field(default_factory=dict)

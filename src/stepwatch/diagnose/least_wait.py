@@ -80,7 +80,7 @@ def share_on_critical_path(view: RankView) -> float:
 
 
 def window_for_waits(times: OwnTimes) -> Ranges:
-    """Return the newest steps. Early in a job with long steps, fewer must do."""
+    """Return the newest steps. Early in a job with long steps, the window is shorter than usual."""
     return times.window(USUAL_WINDOW) or times.window(_SHORT_WINDOW)
 
 

@@ -27,7 +27,7 @@ class Code:
     place: Place  # with the line that was sampled most
     samples: int  # in it, or in what it calls
     late: int  # how many of those have Flag.LATE
-    synchronising: int  # and Flag.SYNCHRONISES
+    synchronising: int  # how many have Flag.SYNCHRONISES
     depth: int
 
     def __str__(self) -> str:
@@ -120,7 +120,7 @@ def _describe_host(samples: Sequence[PlaceSample], device_percent: int | None) -
 
 
 def _keep(samples: Sequence[PlaceSample], synchronising: bool) -> list[PlaceSample]:
-    """Treat the samples of the other sort as if they were in a region."""
+    """Keep the samples that do, or do not, synchronise with the device. The rest count as being in a region."""
     return [
         each if bool(each.flags & Flag.SYNCHRONISES) == synchronising else each._replace(flags=0) for each in samples
     ]

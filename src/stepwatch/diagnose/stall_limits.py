@@ -18,7 +18,7 @@ FINISHED = "finished"  # a trainer has finished
 INTERACTIVE = "interactive"  # at a prompt or in a debugger
 EXPECTED_PAUSES = frozenset({STARTUP, FIRST_STEPS, EVAL, CHECKPOINT, COMPILING, CAPTURE, FINISHED, INTERACTIVE})
 
-# Gaps of these two kinds are learned apart from their context.
+# The longest gaps of these two kinds are tracked separately, whatever the context.
 WAITING = "waiting"  # for other ranks
 FROZEN = "frozen"  # the rank's Python threads could not run
 
@@ -64,6 +64,6 @@ def stall_limit(
         least = KNOWN_PAUSE_S if earlier_pauses >= _PAUSES_TO_LEARN_FROM else LONG_S
     else:
         least = BETWEEN_STEPS_S if context == BETWEEN_STEPS else MIN_STALL_S
-    # The margins give way to LONG_S: only a gap that was really about that long delays a report beyond it.
+    # The safety margins are capped at LONG_S. The limit exceeds it only after an earlier gap of about that length.
     with_margin = min(max(STALL_STEPS * step_seconds, 2 * longest_gap), LONG_S)
     return max(least, with_margin, 1.25 * longest_gap, stall_s or 0.0)

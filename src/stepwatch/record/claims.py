@@ -83,7 +83,7 @@ def _best(numbered: dict[int, Path], claimant: Claimant) -> Path | None:
         with contextlib.suppress(OSError):
             if folder.is_symlink():
                 continue
-            path.parent.mkdir(exist_ok=True)  # another node may be just about to
+            path.parent.mkdir(exist_ok=True)  # the node that created the record may not have made it yet
             attempts = {name.rpartition("-")[0] for name in os.listdir(path.parent) if name.endswith(_SUFFIX)}
             is_vacant = not os.path.lexists(path) and (not attempts or file_name(claimant.attempt) in attempts)
             if read_text(path) == claimant.node or (is_vacant and _is_open(folder)):

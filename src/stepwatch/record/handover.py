@@ -22,7 +22,7 @@ class RecordRequest:
     mount_namespace: str = key("mounts", "")
     quota_bytes: int = key("quota")
     code_dirs: list[StoredPath] = key("code_dirs", factory=list)  # where to look for the job's git repository
-    lineage: str = key("lineage", "")  # the same for all ranks across elastic restarts, where the launcher tells
+    lineage: str = key("lineage", "")  # the same for all ranks across elastic restarts, if the launcher gives an id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ def paths(segment: Path) -> list[Path]:
 
 
 def save(segment: Path, value: RecordRequest | RecordStatus) -> bool:
-    """Return whether that worked. The runtime folder may be full or gone."""
+    """Write the file, and return whether that worked. The runtime folder may be full or gone."""
     with suppress(OSError):
         write_text(segment.with_suffix(_SUFFIXES[type(value)]), wire.dumps(value))
         return True

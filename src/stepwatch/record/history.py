@@ -21,8 +21,8 @@ _MAX_RANK_BYTES = 800_000
 _MAX_JOB_BYTES = 160_000_000
 _MIN_RANK_BYTES = 50_000
 _KEPT_SHARE = 0.7  # of the limit, after thinning
-_EVENT_SHARE = 0.1  # of that, the most that events take
-_MAX_ROWS = 20_000  # that a reader takes of one process
+_EVENT_SHARE = 0.1  # the most that events may take of what is kept
+_MAX_ROWS = 20_000  # the most that are read for one process
 _ZEROS = (0.0,) * len(COLUMNS)
 
 

@@ -15,7 +15,7 @@ from stepwatch.record.reader import JobRecord, JobSummary
 from stepwatch.record.state import Process
 
 RESTART = "restart"  # the part of goodput between one process's end and the next one's start
-_SAME_TIME_S = 10.0  # what two nodes see no further apart than this, they see together
+_SAME_TIME_S = 10.0  # times on two nodes that are this close count as the same
 
 
 def job_overview(record: JobRecord) -> RunOverview:
@@ -135,6 +135,8 @@ def _joined(episodes: Iterable[Episode]) -> list[Episode]:
 
 
 def _is_same(known: Episode, later: Episode) -> bool:
-    if not set(known.ranks).isdisjoint(later.ranks):  # one node has told them apart
+    if not set(known.ranks).isdisjoint(
+        later.ranks
+    ):  # the same node recorded both, so they are one only if they overlap
         return later.began < known.began + known.lasted_seconds
     return later.step == known.step or later.began <= known.began + known.lasted_seconds + _SAME_TIME_S

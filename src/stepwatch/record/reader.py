@@ -66,7 +66,7 @@ class JobSummary:
 class JobRecord(JobSummary):
     """`views`, `gpu_throttling` and `memory` are the arguments of `findings` and `overviews`."""
 
-    views: list[RankView]  # of `current`
+    views: list[RankView]  # one for each process in `current`
     gpu_throttling: dict[str, str]
     memory: MemoryByRank
     nodes: list[NodeFile]
@@ -80,7 +80,7 @@ class JobRecord(JobSummary):
         for node in self.nodes:
             path, found = layout.history_path(self.folder, node.name), {}
             try:
-                size = _checked(size + os.stat(path).st_size)
+                size = _within_limit(size + os.stat(path).st_size)
                 found = read_rows(path)
             except (OSError, RecordError) as error:
                 reason = describe(error) if isinstance(error, OSError) else error
@@ -130,7 +130,7 @@ def read_job(folder: Path) -> JobRecord:
 
 
 def node_view(folder: Path, node: NodeFile, rank: StoredRank, is_gone: bool = False) -> RankView:
-    """The view's path only tells it from the others. No file is there."""
+    """Return the view of a stored rank. Its path is only a unique key, and no file is there."""
     return rank.view(
         layout.state_path(folder, node.name) / f"{node.header.restart}-{rank.snapshot.identity.rank}", is_gone
     )
@@ -149,13 +149,13 @@ def read_nodes(folder: Path, with_ranks: bool = True) -> tuple[list[NodeFile], l
         except RecordError as error:
             notes.append(printable(f"Node {name} is left out: {error}."))
         else:
-            size = _checked(size + nodes[-1].size)
+            size = _within_limit(size + nodes[-1].size)
     if not nodes:
         raise RecordError(notes[0].removesuffix(".") if notes else "no node has written to it yet")
     return nodes, notes
 
 
-def _checked(size: int) -> int:
+def _within_limit(size: int) -> int:
     if size > layout.MAX_RECORD_BYTES:
         raise RecordError(f"the record is larger than the limit of {layout.MAX_RECORD_BYTES >> 20:,} MiB")
     return size

@@ -30,7 +30,7 @@ class NodeWriter:
     def __init__(self, folder: Path, node: str, host: str = "") -> None:
         self.folder = folder
         self.node = node
-        self.header = NodeHeader(host=host or socket.gethostname(), written=0.0)  # the last
+        self.header = NodeHeader(host=host or socket.gethostname(), written=0.0)  # as last written
         with contextlib.suppress(RecordError):
             self.header = state.read_state(folder, node, with_ranks=False).header
         # How many steps of each process the history file covers, by rank and restart.
@@ -50,7 +50,7 @@ class NodeWriter:
     ) -> None:
         """Record the node's ranks as they are at the Unix time `now`.
 
-        `episodes` are all of these ranks' `Identity.job` so far. `captures` add to the earlier ones.
+        `episodes` replace the stored ones that have these ranks' `Identity.job`. `captures` add to the stored ones.
         """
         views, before = [rank.view(Path()) for rank in ranks], self.header
         job, known = views[0].identity.job, {each.id for each in before.captures}
@@ -97,7 +97,7 @@ class NodeWriter:
 
 
 def _row_lines(rank: StoredRank, view: RankView, restart: int, points: list[HistoryPoint]) -> Iterator[bytes]:
-    """Choose among a rank's new points. The one with the roundest step count, which lasts longest, has the readings."""
+    """Yield rows for some of a rank's new points. The readings go with the point that thinning keeps longest."""
     roundest = max(reversed(points), key=lambda point: history.roundness(point.steps))
     # After a gap in writing, the points are sparse already.
     is_dense = points[0].elapsed < _EVERY_POINT_S or points[-1].at - points[0].at > layout.SILENT_S

@@ -14,7 +14,7 @@ from stepwatch.segment.reader import RankView
 from stepwatch.ticks import EAGER_S
 
 _POLL_S = 5.0
-_POLL_AT_FIRST_S = 2.0
+_POLL_AT_FIRST_S = 2.0  # for the first EAGER_S
 _STALE_AFTER_S = 10.0
 _NO_ANSWER = GpuReading([], problem="no answer")
 

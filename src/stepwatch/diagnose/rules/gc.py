@@ -44,7 +44,7 @@ def _find_among(views: Sequence[RankView]) -> Iterator[Finding]:
         return
     # For each range, every rank's time in the collector.
     collecting = [[while_training(each[b].gc - each[a].gc, (each[a], each[b])) for each in points] for a, b in ranges]
-    # What all ranks spend may be at the same time, and then makes nobody wait. So this is a lower bound.
+    # Time that every rank spends collecting may overlap, and then nobody waits. So `apart` is a lower bound.
     shared = [min(seconds) for seconds in collecting]
     apart = [sum(seconds) - least * len(views) for seconds, least in zip(collecting, shared, strict=True)]
     for index, (view, own_points) in enumerate(zip(views, points, strict=True)):

@@ -86,7 +86,7 @@ def describe_recovery(finding: Finding) -> str:
 
 
 def _are_current(samples: Sequence[MemorySample], view: RankView) -> bool:
-    """Samples stop when the daemon does. They also wait for the next step, so this goes by the last step's time."""
+    """Return whether the samples reach up to the last step. They do not if the daemon has stopped."""
     last_step = view.ring[-1].ended if view.ring else view.now
     return bool(samples) and last_step - samples[-1].at <= _STALE_S
 

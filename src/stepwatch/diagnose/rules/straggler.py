@@ -78,7 +78,7 @@ class _PeerGroup:
                     break
 
     def _lower_median(self, steps: StepRange) -> float:
-        """No rank's peers have a lower median than this."""
+        """Return a lower bound on the median own time of any rank's peers."""
         ordered = self._sorted_own(steps)
         return ordered[(len(ordered) - 2) // 2]
 

@@ -42,7 +42,7 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
     # Prefer rank 0's final snapshot. A killed job leaves only what its ranks on this node last published.
     snapshot = _take_final_snapshot(snapshot_file) or next((view.snapshot for view in ranks), None)
     views = newest_of_each_rank(ranks) or ([RankView.of(snapshot)] if snapshot else [])
-    record = snapshot and _record_of_whole_job(snapshot.identity, views)
+    record = _record_of_whole_job(snapshot.identity, views) if snapshot else None
     unrecorded = [view for view in views if not record or view.identity.run != record.run]
     runs = [*([recorded_run(record)] if record else []), *node_runs(unrecorded, in_retrospect=True)]
     if snapshot is None or not snapshot.steps.calls:

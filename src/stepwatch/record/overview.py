@@ -135,8 +135,6 @@ def _joined(episodes: Iterable[Episode]) -> list[Episode]:
 
 
 def _is_same(known: Episode, later: Episode) -> bool:
-    if not set(known.ranks).isdisjoint(
-        later.ranks
-    ):  # the same node recorded both, so they are one only if they overlap
+    if not set(known.ranks).isdisjoint(later.ranks):  # one node recorded both, so only an overlap joins them
         return later.began < known.began + known.lasted_seconds
     return later.step == known.step or later.began <= known.began + known.lasted_seconds + _SAME_TIME_S

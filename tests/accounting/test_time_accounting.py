@@ -66,6 +66,19 @@ def test_data_counts_once_whether_it_is_inside_the_step_or_before_it(stop_and_re
     assert (goodput["productive"], goodput["data"], goodput["other"]) == pytest.approx((300, 100, 0), abs=1.01)
 
 
+def test_an_evaluations_fetches_do_not_move_the_steps_own_fetches_out_of_the_step(stop_and_read, clock):
+    for _ in range(101):
+        with stepwatch.step():
+            with stepwatch.region("data"):
+                clock.spend(1)
+            clock.spend(3)
+        with stepwatch.region("eval"):
+            list(stepwatch.batches(range(2)))
+        clock.spend(1)
+    goodput = stop_and_read()[1].goodput
+    assert (goodput["productive"], goodput["data"], goodput["other"]) == pytest.approx((300, 100, 100), abs=1.01)
+
+
 def test_a_job_that_never_marks_a_wait_exports_no_own_time(site, final):
     stepwatch.start()
     list(stepwatch.steps(range(30)))

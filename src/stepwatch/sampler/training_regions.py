@@ -18,6 +18,7 @@ class TrainingRegions:
         self._in_pauses = InPauses({}, {})
         self.before_pause = self.read()  # as the latest pause began
         self._open_before_pause: dict[OpenRegion, float] = {}
+        self._data_calls_before_pause = self._data_calls_in_pauses = 0
 
     def read(self) -> RegionReading:
         open_calls = []
@@ -26,7 +27,8 @@ class TrainingRegions:
         return RegionReading([timer.read() for timer in self.timers], open_calls, self._in_pauses)
 
     def data_calls(self) -> int:
-        return sum([timer.read()[2] for timer in self.timers if timer.name == DATA])
+        """Return the finished calls of `data`, without those of pauses that have ended."""
+        return sum([timer.read()[2] for timer in self.timers if timer.name == DATA]) - self._data_calls_in_pauses
 
     def nesting(self) -> dict[str, dict[str, float]]:
         """Return each nested region's share of its time that is directly inside each other region. Any thread."""
@@ -47,10 +49,12 @@ class TrainingRegions:
 
     def begin_pause(self) -> None:
         self.before_pause = self.read()
+        self._data_calls_before_pause = self.data_calls()
         self._open_before_pause = {call: call.open_seconds() for call in self._open_calls()}
 
     def end_pause(self, seconds: float) -> None:
         """Take a pause out of the totals: all of it for the regions around it, and the calls made inside it."""
+        self._data_calls_in_pauses += self.data_calls() - self._data_calls_before_pause
         now, before, earlier = self.read(), self.before_pause, self._in_pauses
         around = [
             call

@@ -114,6 +114,14 @@ def test_the_quota_removes_the_oldest_captures_and_nothing_of_the_users(tmp_path
     assert all((each / "traces/t.gz").exists() for each in (old, newest, foreign))
 
 
+def test_a_run_named_records_has_its_captures_pruned_like_any_other(tmp_path):
+    for name, age in (("old", 2), ("new", 1)):
+        stored_capture(tmp_path, name, age)
+    run = (tmp_path / "run").rename(tmp_path / "records")
+    assert quota.prune(tmp_path, 15_000, keep=run / "new") == []
+    assert [path.name for path in run.iterdir()] == ["new"]
+
+
 def test_the_quota_spares_the_newest_and_the_unfinished_and_follows_no_path_outside(tmp_path):
     (tmp_path / "weights").write_text("precious")
     stored_capture(tmp_path, "odd", 3, files=["../../weights", str(tmp_path / "weights"), "\0"])

@@ -56,6 +56,11 @@ def capture_folder(output_dir: Path, run: str, capture_id: str) -> Path:
     return ownership.run_folder(output_dir, run) / file_name(capture_id)
 
 
+def is_record_folder(output_dir: Path, folder: Path) -> bool:
+    """Return whether a folder is at `<output_dir>/<run>/records/<id>`. A capture's is one level higher."""
+    return folder.parent.name == RECORDS and folder.parent.parent.parent == output_dir
+
+
 def rank_folder(capture: Path, rank: int) -> Path:
     return capture / f"rank-{rank}"
 

@@ -34,12 +34,13 @@ def prune(output_dir: Path, quota: int, keep: Path, still_to_come: int = 0) -> l
     """
     in_runs = [each for run in _subfolders(output_dir) for each in _subfolders(run) if each != keep]
     records = [each for folder in in_runs if folder.name == folders.RECORDS for each in _subfolders(folder)]
-    captures = _oldest_first(map(_survey, in_runs))
+    captures = _oldest_first(map(_survey_capture, in_runs))
     others = captures + _oldest_first(_survey_record(each) for each in records if each != keep)
-    newest = captures[-1] if captures and keep.parent.name == folders.RECORDS else None
+    # If `keep` is a capture, it is the newest one itself.
+    newest_capture = captures[-1] if captures and folders.is_record_folder(output_dir, keep) else None
     total = size_of(keep) + still_to_come + sum(stored.size for stored in others)
     for stored in others:
-        if total > quota and not stored.in_progress and stored is not newest:
+        if total > quota and not stored.in_progress and stored is not newest_capture:
             _remove(stored)
             total -= stored.size
     return [f"disk_quota_bytes={quota} is exceeded even without older captures"] if total > quota else []
@@ -82,7 +83,7 @@ def _trusted(path: Path) -> bool:
         return False
 
 
-def _survey(folder: Path) -> _Stored:
+def _survey_capture(folder: Path) -> _Stored:
     """Find a capture's own files: those that its manifests list and that lie inside its folder."""
     paths: list[Path] = []
     finished_at, in_progress, resolved = 0.0, False, folder.resolve()

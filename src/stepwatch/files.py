@@ -10,20 +10,20 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from stepwatch import streams
+from stepwatch import streams, wire
 from stepwatch.log import reraise_if_from_signal_handler, suppress
+
+T = TypeVar("T")
 
 
 def open_regular(path: Path | str, flags: int = os.O_RDONLY, mode: int = 0o600) -> int:
     """Open a plain file. A FIFO or device in its place raises OSError instead of blocking."""
     descriptor = os.open(path, flags | os.O_NONBLOCK, mode)
     if descriptor < streams.FIRST_PRIVATE_DESCRIPTOR:  # the job has closed stdin, stdout or stderr
-        standard, descriptor = (
-            descriptor,
-            fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, streams.FIRST_PRIVATE_DESCRIPTOR),
-        )
+        standard = descriptor
+        descriptor = fcntl.fcntl(standard, fcntl.F_DUPFD_CLOEXEC, streams.FIRST_PRIVATE_DESCRIPTOR)
         os.close(standard)
         streams.reserve_standard_descriptors()
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
@@ -92,6 +92,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
         value = json.loads(read_text(path) or "")
     return value if isinstance(value, dict) else None
+
+
+def read_stored(kind: type[T], path: Path) -> T | None:
+    """Decode the JSON object in a file as a `kind`. Return None if the file is missing or does not hold one."""
+    with suppress(ValueError):
+        return wire.decode(kind, read_json(path))
+    return None
 
 
 @contextlib.contextmanager

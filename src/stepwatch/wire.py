@@ -26,6 +26,8 @@ _Decoder = Callable[[Any, bytes], Any]
 # Decoded numbers are zero or within these bounds, so that no sum, product or ratio of them overflows.
 SMALLEST = 1e-60
 LARGEST = 1e60
+# A packed double whose top byte is one of these is from 0 to 2**97, which allows a check without unpacking.
+SMALL_TOP_BYTES = bytes(range(0x46))
 
 
 class Custom(Protocol):

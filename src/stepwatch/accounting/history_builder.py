@@ -5,11 +5,9 @@ from collections import defaultdict
 from stepwatch.accounting.goodput import Goodput
 from stepwatch.accounting.group_waits import GroupWaits
 from stepwatch.accounting.history_sampler import RawTotals
-from stepwatch.sampler.device_steps import WaitPlace
+from stepwatch.sampler.device_steps import DATA, WaitPlace
 from stepwatch.segment import history
 from stepwatch.segment.history import HistoryPoint, HistoryWriter
-
-_DATA = "data"
 
 
 class HistoryBuilder:
@@ -38,7 +36,7 @@ class HistoryBuilder:
             gained = {key: max(now - previous.seconds.get(key, 0.0), 0.0) for key, now in totals.seconds.items()}
             self.has_timings |= totals.steps_covered > previous.steps_covered
         wait, regions = _split(gained, elapsed)
-        data = regions.get(_DATA, 0.0)
+        data = regions.get(DATA, 0.0)
         in_steps = min(max(totals.step_seconds - previous.step_seconds, 0.0), elapsed)
         data_in_steps = data - min(data, elapsed - in_steps) if totals.data_between_steps else data
         self._goodput.add_steps(
@@ -46,7 +44,7 @@ class HistoryBuilder:
             totals.excluded,
             elapsed=elapsed,
             productive=max(in_steps - data_in_steps, 0.0),
-            data=data if totals.clock and _DATA in totals.seconds else None,
+            data=data if totals.clock and DATA in totals.seconds else None,
         )
         if steps:
             self.usual_step_seconds = elapsed / steps
@@ -67,7 +65,7 @@ class HistoryBuilder:
     def _add_regions(self, before: tuple[float, ...], seconds: dict[str, float]) -> tuple[float, ...]:
         names = self.history.regions
         for name in seconds.keys() - names:
-            if len(names) < history.MAX_REGIONS - 1 or name == _DATA:  # the last column is kept free for `data`
+            if len(names) < history.MAX_REGIONS - 1 or name == DATA:  # the last column is kept free for `data`
                 self.history.add_region(name)
         before += (0.0,) * (len(names) - len(before))
         return tuple([total + seconds.get(name, 0.0) for name, total in zip(names, before, strict=True)])

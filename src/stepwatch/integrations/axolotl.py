@@ -13,7 +13,7 @@ import stepwatch
 from stepwatch.config import Settings
 from stepwatch.integrations.huggingface import StepwatchCallback
 from stepwatch.log import ErrorGuard
-from stepwatch.rank.api import check_settings
+from stepwatch.rank.lifecycle import check_settings
 
 __all__ = ["StepwatchPlugin"]
 

@@ -12,7 +12,7 @@ from stepwatch.formatting import describe
 from stepwatch.integrations._batches import measure
 from stepwatch.integrations._tracker import Tracker
 from stepwatch.log import ErrorGuard, log, reraise_if_from_signal_handler
-from stepwatch.rank import api
+from stepwatch.rank.lifecycle import check_settings
 from stepwatch.sampler.spans import ABANDONED
 from stepwatch.tracing.request import MAX_SECONDS, Request, make_request
 
@@ -40,7 +40,7 @@ class StepwatchCallback(Callback):  # type: ignore[misc]
         # This callback replaces the one that `stepwatch run` may have added.
         callbacks[:] = [each for each in callbacks if not isinstance(each, StepwatchCallback)]
         # This cannot wait for `on_train_begin`: the trainer's profiler may start in an earlier callback's.
-        if take_profiler and api.check_settings(settings).enabled:
+        if take_profiler and check_settings(settings).enabled:
             self._take_profiler(callbacks)
 
     def _take_profiler(self, callbacks: list[Any]) -> None:

@@ -19,7 +19,7 @@ from stepwatch.integrations._batches import measure
 from stepwatch.integrations._run.wrapping import Hooks, wrap_method
 from stepwatch.integrations._tracker import Tracker
 from stepwatch.log import ErrorGuard, log
-from stepwatch.rank.api import check_settings
+from stepwatch.rank.lifecycle import check_settings
 from stepwatch.torch_private import hook_points
 from stepwatch.tracing.request import MAX_CYCLES, MAX_SECONDS, RequestError, make_request
 

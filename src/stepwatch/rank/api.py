@@ -17,14 +17,12 @@ from stepwatch import validators
 from stepwatch.accounting import collectives
 from stepwatch.accounting.waits import WaitingBlock
 from stepwatch.rank.host_numbers import host_number, is_device_tensor
-from stepwatch.rank.lifecycle import Sampler, check_settings, process
+from stepwatch.rank.lifecycle import Sampler, process
 from stepwatch.rank.telemetry import Telemetry
 from stepwatch.sampler.blocks import NO_OP
 from stepwatch.sampler.loops import wrap_iterable
 from stepwatch.sampler.step_blocks import CachedStep, StepBlock
 from stepwatch.tracing.request import make_request
-
-__all__ = ["check_settings"]
 
 T = TypeVar("T")
 M = TypeVar("M", bound=torch.nn.Module)

@@ -71,7 +71,7 @@ class Recorder:
             values: dict[str, float] = {"steps": self.steps.aggregate.timed.calls}
             if ring:
                 values["step_number"] = ring[-1].number
-            values |= {name: total for name, total in self.steps.work.totals().items() if total}
+            values |= self.steps.work.totals()
             values |= {f"{name}_per_second": rate for name, rate in recent.rates(ring).items()}
             timings = {"step/host": recent.step_stats(ring), "step/device": device.recent if device else {}}
             for name, region in self.table.aggregates.copy().items():

@@ -8,7 +8,7 @@ from pathlib import Path
 import stepwatch
 from stepwatch import wire
 from stepwatch.config import Settings
-from stepwatch.files import fingerprint, read_json, write_json
+from stepwatch.files import fingerprint, read_stored, write_json
 from stepwatch.locks import LockFile, holder, holder_of
 from stepwatch.log import suppress
 from stepwatch.wire import key
@@ -40,9 +40,7 @@ class DaemonInfo:
 
 def read_last_info(folder: Path) -> DaemonInfo | None:
     """Read the info file, even if its daemon has died. A daemon that exits normally removes the file."""
-    with suppress(ValueError):
-        return wire.decode(DaemonInfo, read_json(folder / INFO))
-    return None
+    return read_stored(DaemonInfo, folder / INFO)
 
 
 def running_daemon(folder: Path) -> DaemonInfo | None:

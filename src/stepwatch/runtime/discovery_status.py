@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepwatch import wire
-from stepwatch.files import read_json, write_json
+from stepwatch.files import read_stored, write_json
 from stepwatch.log import reraise_if_from_signal_handler, suppress
 from stepwatch.wire import key
 
@@ -31,9 +31,7 @@ def write_status(runtime_dir: Path, status: DiscoveryStatus) -> None:
 
 
 def _read_status(runtime_dir: Path) -> DiscoveryStatus | None:
-    with suppress(ValueError):
-        return wire.decode(DiscoveryStatus, read_json(runtime_dir / STATUS_FILE))
-    return None
+    return read_stored(DiscoveryStatus, runtime_dir / STATUS_FILE)
 
 
 def problem_for_ranks(folder: Path, runtime_dir: Path, daemon_pid: int) -> str | None:

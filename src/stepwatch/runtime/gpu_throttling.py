@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwatch import wire
-from stepwatch.files import read_json, write_json
+from stepwatch.files import read_stored, write_json
 from stepwatch.formatting import printable
 from stepwatch.log import suppress
 from stepwatch.segment.reader import RankView
@@ -56,6 +56,4 @@ def recent_throttling(views: Iterable[RankView]) -> dict[str, str]:
 
 
 def _read(folder: Path) -> dict[str, _Throttling]:
-    with suppress(ValueError):
-        return wire.decode(dict[str, _Throttling], read_json(folder / _FILE))
-    return {}
+    return read_stored(dict[str, _Throttling], folder / _FILE) or {}

@@ -25,7 +25,6 @@ MAX_POINTS = 256
 _ALWAYS_KEPT = 40  # this many of the newest points are kept, whatever their step count
 _RETENTION = 16  # a point whose step count is a multiple of 2**n is kept for _RETENTION * 2**n steps
 _MAX_VALUE = 1e30
-_SMALL_TOP_BYTES = bytes(range(0x46))  # a double's sign, and the upper bits of its exponent
 
 
 class HistoryPoint(NamedTuple):
@@ -182,7 +181,7 @@ class History:
 
 def _are_small(packed: bytes) -> bool:
     """Return whether all doubles are from 0 to 2**97, by their top bytes alone. That is the usual case, and quick."""
-    return not packed[7 if sys.byteorder == "little" else 0 :: 8].translate(None, _SMALL_TOP_BYTES)
+    return not packed[7 if sys.byteorder == "little" else 0 :: 8].translate(None, wire.SMALL_TOP_BYTES)
 
 
 def _is_plausible(column: list[float]) -> bool:

@@ -9,11 +9,10 @@ from itertools import starmap
 from typing import Any, overload
 
 from stepwatch.segment.layout import CHECKSUM, RING_AT, RING_STEPS, SEALED_STEP, STEP, STEP_SIZE, StepRecord, seal
-from stepwatch.wire import LARGEST
+from stepwatch.wire import LARGEST, SMALL_TOP_BYTES
 
 _COUNT = struct.Struct(f"<Q{STEP.size - 8}x")  # a step's first field
 _TOP_BYTES_AT = range(15, STEP.size, 8)  # of the step's number and of its doubles
-_SMALL_TOP_BYTES = bytes(range(0x46))  # a double with one of these is from 0 to 2**97
 _ALL_BODIES = struct.Struct(f"{STEP.size}s{CHECKSUM.size}x" * RING_STEPS)
 # A CRC over entries that each end with their own CRC does not depend on what they hold.
 _CHECKSUM_OF_INTACT_RING = zlib.crc32(seal(bytes(STEP.size)) * RING_STEPS)
@@ -69,7 +68,7 @@ class Ring(Sequence[StepRecord]):
     @classmethod
     def _checked(cls, ordered: bytes) -> "Ring":
         """Leave out the steps with impossible numbers. Usually the top bytes alone show that there are none."""
-        if any(ordered[at :: STEP.size].translate(None, _SMALL_TOP_BYTES) for at in _TOP_BYTES_AT):
+        if any(ordered[at :: STEP.size].translate(None, SMALL_TOP_BYTES) for at in _TOP_BYTES_AT):
             return cls.of(_plausible_steps(ordered))
         return cls(ordered)
 

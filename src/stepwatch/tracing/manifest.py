@@ -4,15 +4,13 @@ import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from stepwatch import wire
-from stepwatch.files import read_json, write_json
-from stepwatch.log import reraise_if_from_signal_handler, suppress
+from stepwatch.files import read_stored, write_json
+from stepwatch.log import suppress
 from stepwatch.tracing import folders
 from stepwatch.wire import key
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +106,7 @@ class FinisherJob:
 
 def read_manifest(rank_folder: Path) -> Manifest | None:
     """Return a rank folder's manifest, or None if it is missing, damaged or not stepwatch's."""
-    manifest = _read(Manifest, rank_folder / folders.MANIFEST)
+    manifest = read_stored(Manifest, rank_folder / folders.MANIFEST)
     return manifest if manifest and manifest.outcome in folders.OUTCOMES else None
 
 
@@ -119,7 +117,7 @@ def publish_manifest(rank_folder: Path, manifest: Manifest) -> None:
 
 
 def read_pending(rank_folder: Path) -> PendingMarker | None:
-    return _read(PendingMarker, rank_folder / folders.PENDING)
+    return read_stored(PendingMarker, rank_folder / folders.PENDING)
 
 
 def write_pending(
@@ -139,7 +137,7 @@ def write_pending(
 
 
 def read_job(scratch: Path) -> FinisherJob | None:
-    return _read(FinisherJob, scratch / folders.JOB)
+    return read_stored(FinisherJob, scratch / folders.JOB)
 
 
 def write_job(scratch: Path, job: FinisherJob) -> None:
@@ -151,11 +149,3 @@ def pid_namespace() -> str:
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
-
-
-def _read(kind: type[T], path: Path) -> T | None:
-    try:
-        return wire.decode(kind, read_json(path) or {})
-    except ValueError as error:
-        reraise_if_from_signal_handler(error)
-        return None

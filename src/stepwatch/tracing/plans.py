@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from stepwatch import wire
-from stepwatch.files import read_json
+from stepwatch.files import read_stored
 from stepwatch.segment.layout import StepRecord
 from stepwatch.tracing.request import Request
 from stepwatch.wire import key
@@ -72,7 +72,4 @@ def agree(proposal: CapturePlan, capture_folder: Path) -> CapturePlan:
 
 
 def read_plan(capture_folder: Path) -> CapturePlan | None:
-    try:
-        return wire.decode(CapturePlan, read_json(capture_folder / PLAN) or {})
-    except ValueError:
-        return None
+    return read_stored(CapturePlan, capture_folder / PLAN)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from stepwatch.accounting.layout import DATA, LayoutFinder
+from stepwatch.accounting.layout import DATA_PARALLEL, LayoutFinder
 from stepwatch.accounting.wait_audit import HIDDEN
 from stepwatch.accounting.waits import WaitTimer
 from stepwatch.torch_private import autograd_api, distributed_api
@@ -63,7 +63,7 @@ class BackwardWait:
 
     def _begin_wait(self, waits: WaitTimer) -> None:
         waits.drop(self)  # an exception in an earlier pass may have skipped the callback that ends its wait
-        if waits.begin(self, group=DATA):
+        if waits.begin(self, group=DATA_PARALLEL):
             autograd_api.after_backward(self._end)
 
     def _end_wait(self, waits: WaitTimer) -> None:

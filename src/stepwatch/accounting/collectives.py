@@ -15,7 +15,7 @@ import torch.distributed
 from torch.compiler import is_dynamo_compiling
 
 from stepwatch.accounting.backward_wait import BackwardWait
-from stepwatch.accounting.layout import DATA, PIPELINE, LayoutFinder
+from stepwatch.accounting.layout import DATA_PARALLEL, PIPELINE, LayoutFinder
 from stepwatch.accounting.stream_waits import StreamWaits
 from stepwatch.accounting.wait_audit import INTERNAL_ERROR
 from stepwatch.accounting.waits import WaitTimer
@@ -181,13 +181,13 @@ class CollectiveHooks:
         return waits if waits and waits.begin(owner, True, self._unwaited.pop(id(work), "")) else None
 
     def _begin_data_parallel(self, owner: object, instance: object, args: tuple[Any, ...]) -> WaitTimer | None:
-        return waits if (waits := self._own_timer()) and waits.begin(owner, True, DATA) else None
+        return waits if (waits := self._own_timer()) and waits.begin(owner, True, DATA_PARALLEL) else None
 
     def _begin_fsdp(self, owner: object, instance: object, args: tuple[Any, ...]) -> WaitTimer | None:
         if self.finder.fsdp_is_alone or (waits := self._own_timer()) is None:
             return None
         in_parts = (stream := waits.timed_stream) is not None and self._streams.follow(stream)
-        if not waits.begin(owner, not in_parts, DATA):
+        if not waits.begin(owner, not in_parts, DATA_PARALLEL):
             return None
         if in_parts:
             waits.time_in_parts()
@@ -196,7 +196,7 @@ class CollectiveHooks:
     def _begin_unshard(self, owner: object, instance: object, args: tuple[Any, ...]) -> WaitTimer | None:
         """FSDP starts an all-gather. That blocks a CPU job, but a device runs it on another stream and waits later."""
         waits = None if self.finder.fsdp_is_alone else self._own_timer()
-        return waits if waits and waits.begin(owner, False, DATA) else None
+        return waits if waits and waits.begin(owner, False, DATA_PARALLEL) else None
 
     # Functional collectives. torch.compile also runs them on meta tensors, to learn their results' shapes.
 

@@ -106,7 +106,7 @@ class HistorySampler:
             self._sample(now, state.excluded.totals(now))
 
     def _sample(self, now: float, excluded: dict[str, float], read_late: float = 0.0) -> float:
-        """Returns the time per step since the last sample.
+        """Queue a sample, and return the time per step since the last one.
 
         This runs in the step, with cold caches, so it only copies numbers into a tuple.
         """

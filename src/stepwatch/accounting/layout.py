@@ -15,7 +15,10 @@ from stepwatch.segment.snapshot import Layout
 from stepwatch.torch_private import distributed_api, layout_api
 from stepwatch.tracing.topology import Topology
 
-DATA, TENSOR, PIPELINE, EXPERT = "dp", "tp", "pp", "ep"
+DATA_PARALLEL = "dp"
+TENSOR = "tp"
+PIPELINE = "pp"
+EXPERT = "ep"
 
 # The usual names of mesh dimensions. The ranks along the first kind work on the same batch.
 _SHARES_BATCH = re.compile(r"tp|cp|pp|mp|(tensor|context|pipeline|model)(_parallel)?", re.IGNORECASE)
@@ -92,10 +95,10 @@ class _Search:
         modules = [module for model in models for module in model.modules()]
         for module in modules:
             if isinstance(module, nn.parallel.DistributedDataParallel):
-                self._add(module.process_group, DATA)
+                self._add(module.process_group, DATA_PARALLEL)
             for mesh in layout_api.fsdp_meshes(module):
                 self._fsdp_sizes.add(mesh.size())
-                labels = [DATA] if mesh.ndim == 1 else ["dp_replicate", "dp_shard"]
+                labels = [DATA_PARALLEL] if mesh.ndim == 1 else ["dp_replicate", "dp_shard"]
                 for index, label in zip(range(mesh.ndim), labels, strict=False):
                     name = _name_of(mesh, index) or label
                     self._add(mesh.get_group(index), name, shares_batch=name == "cp", label=label)

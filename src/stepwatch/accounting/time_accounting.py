@@ -81,7 +81,7 @@ class TimeAccounting:
         # the step that ends it would count as productive.
         if not idle_part:
             self._add_samples()
-        # Goodput's parts never decrease, so time that may be no evaluation waits until that is known.
+        # Goodput's parts never decrease, so leave out evaluation time that may yet turn out to be training.
         excluded = self._state.excluded
         if self._state.count and not idle_part:
             totals = self._timeline.at_least(excluded.certain_totals(now))

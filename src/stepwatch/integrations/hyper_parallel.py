@@ -108,9 +108,8 @@ class StepwatchCallback(Callback):  # type: ignore[misc]
             result = method(state, *args, **kwargs)
             every = getattr(getattr(trainer, "logging_callback", None), "logging_steps", 0)
             if every > 0 and state.global_step % every == 0:
-                getattr(trainer, "step_env_metrics", {}).update(
-                    stepwatch.summary()
-                )  # after the ranks have reduced them
+                # The ranks have reduced these metrics by now, so the summary's keys may differ between them.
+                getattr(trainer, "step_env_metrics", {}).update(stepwatch.summary())
             return result
 
         if getattr(trainer, "get_batch", None) is None:

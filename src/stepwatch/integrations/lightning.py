@@ -70,7 +70,7 @@ class StepwatchCallback(*_callback_classes()):  # type: ignore[misc]
                     self._forward_so_far = monotonic() - self._forward_began
                     tracker.leave("forward", UNCOUNTED)
                 tracker.phase(None)
-                if _steps_fetch(trainer):
+                if _step_fetches_batches(trainer):
                     self._count_last_fetch(trainer)
                     self._fetched_before = trainer.fit_loop._data_fetcher.fetched
                 self._in_fetch = tracker.enter("data")  # false for a prefetch inside `iter(loader)`
@@ -123,7 +123,7 @@ class StepwatchCallback(*_callback_classes()):  # type: ignore[misc]
             self.tracker.phase(self._default_phase, ago)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if not _steps_fetch(trainer):  # else `batch` is the previous one
+        if not _step_fetches_batches(trainer):  # else `batch` is the previous one
             self.tracker.count_batch(batch)
 
     def _count_last_fetch(self, trainer: Any) -> None:
@@ -197,7 +197,7 @@ class _FirstLoaderSetup:
         return timer._seconds
 
 
-def _steps_fetch(trainer: Any) -> bool:
+def _step_fetches_batches(trainer: Any) -> bool:
     """Return whether `training_step` takes a `dataloader_iter`, and so fetches its own batches."""
     return hasattr(getattr(trainer.fit_loop, "_data_fetcher", None), "_batch")
 

@@ -92,15 +92,16 @@ class StepwatchCallback(Callback):  # type: ignore[misc]
         trainer, tracker, self._error = self.trainer, self.tracker, None
         tracker.settings = self.settings
         tracker.start(mesh=_mesh(trainer.train_module))
-        if not (tracker.active and (sampler := api.running())):
+        if not (tracker.active and (telemetry := api.running())):
             return
         if schedule := self._schedule():
             tracker.schedule(schedule)
         if self.persist:
-            on_capture = sampler.captures.context.on_capture
+            on_capture = telemetry.captures.context.on_capture
             if isinstance(on_capture, functools.partial) and on_capture.func is _persist:  # left by an earlier trainer
                 on_capture = on_capture.args[-1]
-            stepwatch.start(on_capture=functools.partial(_persist, str(trainer.save_folder), sampler.rank, on_capture))
+            persist = functools.partial(_persist, str(trainer.save_folder), telemetry.rank, on_capture)
+            stepwatch.start(on_capture=persist)
         with _guard:
             tracker.share_by(trainer.data_loader.dp_world_size)
             self._follow(trainer)

@@ -185,7 +185,7 @@ class RequestDispatcher:
         start_step = plan.start_step
         if start_step is None and len(parse_ranks(plan.ranks)) > 1:
             margin_s = self._settings.capture_margin_s if request.margin_s is None else request.margin_s
-            # Another node may have polled just before the request appeared.
+            # Add half a polling interval, because another node may have polled just before the request appeared.
             start_step = step_ahead(self._context.ring(), margin_s + POLL_S / 2) + request.lead
         return dataclasses.replace(plan, start_step=start_step, finding=pending.finding)
 

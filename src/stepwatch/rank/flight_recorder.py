@@ -25,7 +25,7 @@ _QUIET_S = 2.0  # the entries are read once an idle rank's status has stayed the
 
 
 @dataclass
-class _Standstill:
+class _QuietPeriod:
     """A time in which no collective was launched or completed."""
 
     statuses: Mapping[str, list[tuple[int, int]]]
@@ -44,7 +44,7 @@ class FlightRecorder:
     def __init__(self, context: RankContext, clock: Callable[[], float] = time.monotonic) -> None:
         self._context = context
         self._clock = clock
-        self._standstill = _Standstill({}, 0.0)
+        self._quiet = _QuietPeriod({}, 0.0)
         self._dumped_stall: float | None = None
         self._saving: threading.Thread | None = None
         self._guard = ErrorGuard("torch's flight recorder cannot be read ({error}), so hangs name no collective")
@@ -56,36 +56,36 @@ class FlightRecorder:
             if self._guard.errors or not distributed_api.real_groups():
                 return
             now, statuses = self._clock(), flight_recorder_api.statuses()
-            if statuses != self._standstill.statuses:
-                self._standstill = _Standstill(statuses, now)
+            if statuses != self._quiet.statuses:
+                self._quiet = _QuietPeriod(statuses, now)
             if not statuses:
                 return
-            if now - self._standstill.since >= min(_QUIET_S, (self._context.settings.stall_s or math.inf) / 4):
-                self._read(self._standstill, stalled_since)
-            progress = self._standstill.progress.copy()
+            if now - self._quiet.since >= min(_QUIET_S, (self._context.settings.stall_s or math.inf) / 4):
+                self._read(self._quiet, stalled_since)
+            progress = self._quiet.progress.copy()
             info.groups = {name: each for groups in progress.values() for name, each in groups.items()}
             unread = [group for recorder, groups in statuses.items() if recorder not in progress for group in groups]
             pending = any(each.collective or each.message for each in info.groups.values())
             info.unfinished = pending or any(launched != completed for launched, completed in unread)
 
-    def _read(self, standstill: _Standstill, stalled_since: float | None) -> None:
+    def _read(self, quiet: _QuietPeriod, stalled_since: float | None) -> None:
         """Reading NCCL's entries touches the device, so that is done only once, and only in a stall."""
-        for recorder in standstill.statuses.keys() - standstill.progress.keys() - {NCCL}:
+        for recorder in quiet.statuses.keys() - quiet.progress.keys() - {NCCL}:
             entries = flight_recorder_api.dump(recorder, with_stacks=False)["entries"]
-            standstill.progress[recorder] = progress_by_group(recorder, entries, _groups())
+            quiet.progress[recorder] = progress_by_group(recorder, entries, _groups())
         if stalled_since not in (None, self._dumped_stall) and not (self._saving and self._saving.is_alive()):
             self._dumped_stall = stalled_since
-            self._saving = threading.Thread(target=self._dump, args=[standstill], name="stepwatch-dump", daemon=True)
+            self._saving = threading.Thread(target=self._dump, args=[quiet], name="stepwatch-dump", daemon=True)
             with contextlib.suppress(RuntimeError):  # no thread can be started
                 self._saving.start()
 
-    def _dump(self, standstill: _Standstill) -> None:
+    def _dump(self, quiet: _QuietPeriod) -> None:
         with self._guard:
             dumps, groups = {}, _groups()
-            for recorder in standstill.statuses:
+            for recorder in quiet.statuses:
                 if recorder != NCCL or self._select_device():
                     dumps[recorder] = dump = flight_recorder_api.dump(recorder, with_stacks=True)
-                    standstill.progress[recorder] = progress_by_group(recorder, dump["entries"], groups)
+                    quiet.progress[recorder] = progress_by_group(recorder, dump["entries"], groups)
             with contextlib.suppress(OSError):  # the finding names the collective all the same
                 for recorder, dump in dumps.items():
                     self._save(recorder, dump, groups)

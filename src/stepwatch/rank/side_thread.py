@@ -24,7 +24,7 @@ class Task(NamedTuple):
     description: str  # completes "an internal error while ..."
     every_ticks: int
     run: Callable[[], object]
-    every_ticks_at_first: int | None = None  # in the first `EAGER_S`, if it differs
+    every_ticks_at_first: int | None = None  # replaces `every_ticks` for the first `ticks.EAGER_S` seconds
 
 
 def _guard_for(description: str) -> ErrorGuard:

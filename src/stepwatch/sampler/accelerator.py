@@ -56,7 +56,7 @@ class Accelerator:
         return {name: stats[key] for name, key in _ALLOCATOR.items() if stats.get(key, -1) >= 0}
 
     def allocations(self) -> int:
-        """Return how many there have been. `cudaMallocAsync` does not count them."""
+        """Return how many allocations the device has had. `cudaMallocAsync` does not count them."""
         return self._statistics().get("allocation.all.allocated", 0)
 
     def _statistics(self) -> dict[str, int]:

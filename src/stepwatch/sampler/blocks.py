@@ -74,7 +74,10 @@ class ReusableBlock(metaclass=_LookupOnClass):
         return object.__getattribute__(self, name)
 
     def _references(self) -> int:
-        """A traceback through a closure refers to it too. Such references show in the count of its cell."""
+        """Count the references to `leave`, without those from its own frames, which a traceback can keep alive.
+
+        Each such frame also refers to the closure's cells, so the count of `_cell` cancels them out.
+        """
         references = sys.getrefcount(object.__getattribute__(self, "__exit__"))
         return references if self._cell is None else references - sys.getrefcount(self._cell)
 
@@ -84,6 +87,7 @@ class ReusableBlock(metaclass=_LookupOnClass):
 
 
 def _own_cell(function: Any, other: Any) -> CellType | None:
+    """Return a closure cell of `function` that `other` does not share, if there is one."""
     others = set(map(id, other.__closure__ or ()))
     return next((cell for cell in function.__closure__ or () if id(cell) not in others), None)
 

@@ -120,10 +120,8 @@ class DeviceClock:
             if self._regions_allowed is None:
                 self._regions_allowed = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() != "1"
             self._events = EventQueue(found, self._deliver, self.steps.add_boundary)
-            self._info, self.bound = (
-                Device(name=found.name, uuid=found.uuid(), model=found.model(), memory_bytes=found.memory_bytes()),
-                True,
-            )
+            info = Device(name=found.name, uuid=found.uuid(), model=found.model(), memory_bytes=found.memory_bytes())
+            self._info, self.bound = info, True
             self.finder.stop()
 
     def begin_step(self, count: int, captured: bool) -> None:

@@ -1,11 +1,11 @@
-"""Books each reading of device time to the step that it measured, however late it arrives."""
+"""Assigns each reading of device time to the step that it measured, however late it arrives."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stepwatch.sampler.aggregate import Sample
-from stepwatch.sampler.lead import LeadMeter, RegionCall
+from stepwatch.sampler.lead import LeadMeter, TimedCall
 
 DATA = "data"
 _MAX_FINISHED = 2**14
@@ -31,7 +31,7 @@ class TimedStep:
     paused: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # anywhere inside each region
     host_data: float = 0.0  # the host's time in `data`
     host_gap: float = 0.0  # the host's time before the step's beginning
-    unread: int = 0  # of its regions
+    unread: int = 0  # how many of its region calls have no reading yet
     captured: bool = False
     is_complete: bool = True  # none of its waits went without events
 
@@ -41,12 +41,12 @@ class Reading:
     """The device time of one step, region call or wait. A step that is paused has a pair for each of its parts."""
 
     samples: list[Sample] | None  # where the result goes for the metrics
-    weight: float  # there
+    weight: float  # how many calls or steps it represents in the metrics
     captured: bool
-    step: TimedStep | None = None  # that it is booked to
+    step: TimedStep | None = None  # the step that it counts toward
     key: str | WaitPlace | None = None  # the entry of the step's `seconds` that it adds to
     name: str = ""  # of its region
-    calls: int = 1  # of the step, which it represents
+    calls: int = 1  # how many of that step's calls it represents
     outer: str = ""  # the region that it is directly inside
     paused_in: tuple[str, ...] = ()  # for a pause, all regions around it
     before_step: bool = False
@@ -106,7 +106,7 @@ class DeviceSteps:
             step.seconds[reading.key] += seconds
             step.unread -= 1
             if step.full_weight and step.count > self._last_end[0]:  # otherwise it has outlasted its step
-                call = RegionCall(reading.name, reading.key == DATA, reading.began, reading.ended, reading.seconds)
+                call = TimedCall(reading.name, reading.key == DATA, reading.began, reading.ended, reading.seconds)
                 self.lead_meter.add_region(call)
         if reading.outer:
             step.nested[reading.outer] += seconds

@@ -28,7 +28,7 @@ class ExcludedTime:
         self._last_active = last_active
 
     def certain_totals(self, now: float) -> dict[str, float]:
-        """Return the totals without the time that may yet be taken back."""
+        """Return the totals without the end of an inferred evaluation, which may turn out to be training."""
         return self.totals(min(self._last_active() or now, now))
 
     def totals(self, now: float) -> dict[str, float]:

@@ -18,7 +18,7 @@ _MIN_REGIONS = 2  # with fewer, the device may do most of its work, and be waite
 _MIN_STEPS = 5
 
 
-class RegionCall(NamedTuple):
+class TimedCall(NamedTuple):
     name: str
     is_fetch: bool
     began: float  # on the host
@@ -36,7 +36,7 @@ class _Step(NamedTuple):
     keeping_up: float
 
 
-def _split_step(calls: Sequence[RegionCall], began: float, seconds: float, ended: float, done: float) -> _Step:
+def _split_step(calls: Sequence[TimedCall], began: float, seconds: float, ended: float, done: float) -> _Step:
     """`ended` is the step's end on the host. `began` and `done` are the earliest that its ends on the device can be."""
     device_at, behind, in_fetches = began, 0.0, 0.0
     for call in calls:
@@ -57,7 +57,7 @@ class LeadMeter:
     def __init__(self) -> None:
         self._steps: deque[_Step] = deque(maxlen=recent.WINDOW_SAMPLES)
         self._total = 0
-        self._calls: list[RegionCall] = []  # the outermost ones of the next step
+        self._calls: list[TimedCall] = []  # the outermost ones of the next step
         self._next_count: int | None = None
         self._device_began = self._device_done = 0.0
 
@@ -65,7 +65,7 @@ class LeadMeter:
         """Add the step's own reading. A job that waits for the device between steps shows its lead only here."""
         self._device_done = began + device_seconds
 
-    def add_region(self, call: RegionCall) -> None:
+    def add_region(self, call: TimedCall) -> None:
         while self._calls and self._calls[-1].ended > call.began:
             self._calls.pop()
         self._calls.append(call)

@@ -16,7 +16,7 @@ from stepwatch.sampler.threads import Threads
 
 T = TypeVar("T")
 
-_MIN_SETUP_S = 0.001  # a step that begins in the past has no device time, which a quicker `iter` is not worth
+_MIN_SETUP_S = 0.001  # a quicker `iter` is ignored, because backdating a step to include it loses its device time
 
 
 class Running(Protocol):

@@ -1,4 +1,4 @@
-"""Samples where the training thread is, so that its time in no region can be put down to lines of code."""
+"""Samples where the training thread is, so that its time in no region can be attributed to lines of code."""
 
 import dis
 import functools

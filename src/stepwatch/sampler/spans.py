@@ -155,6 +155,9 @@ class Span(OpenRegion):
 
         Python switches threads and runs signal handlers only at calls and loops. There are none between the checks
         and the stores, which is why both read the clock first.
+
+        `enter` has three cases: a call in no other region, a call that needs detail or whose span is open already,
+        and a nested call. `leave` must keep a variable that `enter` does not use; see `ReusableBlock`.
         """
         thread, durations = self._thread, self.timer.durations
 

@@ -54,7 +54,7 @@ class Detail:
         self.set(False)
 
     def set(self, needed: bool) -> None:
-        # With `usual_outer`, one comparison shows that a call needs no detail and is in no other region.
+        # `innermost is usual_outer` then tests two things at once: no detail is needed, and no region is open.
         self.needed, self.usual_outer = needed, None if needed else NO_REGION
 
 

@@ -10,7 +10,9 @@ from stepwatch.torch_private import autograd_api
 class OpenRegion:
     """A link in a thread's chain of open regions, which runs from the innermost to the outermost.
 
-    A closed link looks like an open one that is in no other, so opening and closing such a link does not change it.
+    A closed link has `outer` NO_REGION and is its own `outermost`, exactly like an open link that is in no other. So
+    the hot path need not write either field for a region that is not nested. Such a link is open if it is the
+    `outermost` of its thread's innermost link.
     """
 
     __slots__ = ("index", "name", "outer", "outermost")
@@ -18,7 +20,7 @@ class OpenRegion:
     def __init__(self, name: str, index: int, outer: "OpenRegion | None" = None) -> None:
         self.name = name
         self.index = index
-        self.outer: OpenRegion = outer or self
+        self.outer: OpenRegion = outer or self  # only NO_REGION is its own outer link
         self.outermost: OpenRegion = self
 
     def open_seconds(self) -> float:
@@ -110,7 +112,8 @@ class Threads:
 
     def __init__(self, writer: SegmentWriter) -> None:
         self.training = ThreadState()
-        # What `region()` and `step()` hand out on each thread. Reading a subclass's attributes would take longer.
+        # Each thread's `latest` blocks for `region()`, and its `step` for `step()`. This is a plain `threading.local`
+        # because a subclass's attributes, such as those of `local`, are slower to read.
         self.cached = threading.local()
         self.local = PerThread(self)
         self.training_id = 0

@@ -9,7 +9,7 @@ _MIN_WORKLOAD_STEPS = 10  # a loop that starts afresh more often, as in meta-lea
 class WorkCounter:
     def __init__(self) -> None:
         self.tokens = self.samples = self.flops = 0.0
-        # These two are not exported. They tell more work, and other work, from a slowdown.
+        # These two are not exported. They keep larger inputs or a new model from being reported as a slowdown.
         self.elements = 0  # of the batches' inputs
         self.workloads = 0
         self._began_after_steps = 0

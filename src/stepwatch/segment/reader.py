@@ -15,7 +15,8 @@ from stepwatch.segment.layout import StepRecord
 from stepwatch.segment.ring import Ring
 from stepwatch.segment.snapshot import Identity, Snapshot, Timing, decode
 
-# A snapshot this old means that the side thread cannot run, for example because another thread holds the GIL.
+# Ranks publish every 2 s. A snapshot this old means that the side thread cannot run, for example because another
+# thread holds the GIL.
 _STALE_S = 3.5
 _READ_ATTEMPTS = 20
 

@@ -36,7 +36,7 @@ def recent_steps(ring: Sequence[StepRecord]) -> list[StepRecord]:
 
 
 def _recent_without_unpacking(ring: Sequence[StepRecord]) -> Ring | None:
-    """Return the same as `recent_steps` in the usual case, in which no step is left out in between."""
+    """Return the same as `recent_steps` if no step is captured or missing, as is usual, and else None."""
     if not (isinstance(ring, Ring) and ring) or any(ring.column("captured")):
         return None
     steps = ring.newest(window(ring.column("ended"), ring[-1].steps))

@@ -14,7 +14,7 @@ from stepwatch.wire import LARGEST, SMALL_TOP_BYTES
 _COUNT = struct.Struct(f"<Q{STEP.size - 8}x")  # a step's first field
 _TOP_BYTES_AT = range(15, STEP.size, 8)  # of the step's number and of its doubles
 _ALL_BODIES = struct.Struct(f"{STEP.size}s{CHECKSUM.size}x" * RING_STEPS)
-# A CRC over entries that each end with their own CRC does not depend on what they hold.
+# The CRC of entries that each end with their own CRC is a constant, so one call checks a whole ring.
 _CHECKSUM_OF_INTACT_RING = zlib.crc32(seal(bytes(STEP.size)) * RING_STEPS)
 _step_record = partial(tuple.__new__, StepRecord)  # like `_make`, but faster
 

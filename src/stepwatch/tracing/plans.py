@@ -18,7 +18,7 @@ from stepwatch.wire import key
 
 PLAN = "plan.json"
 PLAN_VERSION = 1
-POLL_S = 1.0  # how often each node looks for requests
+POLL_S = 1.0  # how often each node looks for requests, after the first `ticks.EAGER_S` seconds
 STEPS_TO_PLAN = 3  # The first step is slowed by compilation, so it says nothing about the step rate.
 _RATE_WINDOW_STEPS = 64
 _PLAN_WRITE_WAIT_S = 5.0

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import inspect
 import random
+import sys
 import threading
 
 import pytest
@@ -82,6 +83,24 @@ def test_calls_from_many_threads_are_counted_exactly(final):
     scrape = final()
     assert [totals(scrape, name)[0] for name in ("own", "thinned", "shared")] == [120_000] * 3
     assert scrape("tokens_total") == 120_000
+
+
+def test_entering_a_shared_region_keeps_the_call_that_another_thread_is_just_leaving(final):
+    shared = stepwatch.region("shared")
+
+    def use():
+        with shared:
+            pass
+
+    def use_on_another_thread(frame, event, argument):
+        sys.settrace(None)
+        thread = threading.Thread(target=use)
+        thread.start()
+        thread.join()
+
+    with shared:
+        sys.settrace(use_on_another_thread)
+    assert totals(final(), "shared")[0] == 2
 
 
 def test_status_shows_the_training_threads_region_not_another_threads(site):

@@ -136,7 +136,10 @@ class Span(OpenRegion):
     The job's `with` statements use `block`. stepwatch's own code calls `enter` and `leave` on spans that have none.
     """
 
-    __slots__ = ("_context", "_start", "_thread", "_usual", "_weight", "block", "calls", "enter", "leave", "timer")
+    __slots__ = (
+        "_context", "_sole_thread", "_start", "_thread", "_usual", "_weight", "block", "calls", "enter", "leave",
+        "timer",
+    )  # fmt: skip
     _USUAL_WEIGHT = 1  # how many calls the usual one represents
 
     def __init__(self, context: SpanContext, timer: RegionTimer, for_job: bool) -> None:
@@ -145,6 +148,7 @@ class Span(OpenRegion):
         self.calls: list[RegionCall] = []
         self._usual: Span | None = self  # None while any open call is not a usual one, which saves `leave` a check
         self._context, self._thread = context, context.threads.local.state
+        self._sole_thread: int | None = get_ident()  # None once another thread has been seen to use it
         self._start, self._weight = 0.0, self._USUAL_WEIGHT
         state = context.steps.state
         self.enter, self.leave = self._hot_path(state.data_detail if timer.name == DATA else state.region_detail)
@@ -192,9 +196,12 @@ class Span(OpenRegion):
 
     def open_call(self, frame_id: int | None = None, ago: float = 0.0) -> None:
         context = self._context
+        if self._sole_thread != get_ident():
+            self._sole_thread = None
         is_open = self.calls or self.outer is not NO_REGION or self._thread.innermost.outermost is self
         # If only the block that is beginning uses it, an exception has kept the earlier calls from being left.
-        if is_open and frame_id and self.block and self.block.running() == 1:
+        # That does not hold for a shared block, because `running` leaves out a thread that is inside `leave`.
+        if is_open and frame_id and self._sole_thread and self.block and self.block.running() == 1:
             for call in [call for call in self.calls if call.frame_id]:
                 call.close(ABANDONED)
             self._unlink()
@@ -211,6 +218,8 @@ class Span(OpenRegion):
 
     def close(self, kind: object, frame_id: int | None = None, ago: float = 0.0) -> None:
         """End the call that this frame began, else the usual one, else the latest. Do nothing if none is open."""
+        if self._sole_thread != get_ident():
+            self._sole_thread = None
         calls = self.calls[::-1]
         mine = [call for call in calls if call.frame_id == frame_id]
         if frame_id is None:

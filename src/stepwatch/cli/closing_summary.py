@@ -4,6 +4,7 @@ import contextlib
 import io
 import shlex
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,14 +21,16 @@ from stepwatch.diagnose.unmeasured import unmeasured_notes
 from stepwatch.formatting import clock_time, duration, printable
 from stepwatch.record.catalog import find_job
 from stepwatch.record.layout import RecordError
-from stepwatch.record.reader import JobRecord
+from stepwatch.record.reader import JobRecord, read_summary
 from stepwatch.report.run import run_page
 from stepwatch.runtime import launch
 from stepwatch.segment.reader import RankView, newest_of_each_rank
-from stepwatch.segment.snapshot import Identity, Snapshot, decode
+from stepwatch.segment.snapshot import Snapshot, decode
 from stepwatch.tracing.folders import traced
 
 _MAX_EPISODES = 10
+_OTHER_NODES_WAIT_S = 3.0  # for them to record their end
+_P50_NOTE = "The calls and p50 are rank {rank}'s. A call's time includes its waits and the regions inside it."
 _NO_STEP = (
     "no training step was seen. stepwatch finds steps from the calls of torch optimizers, in Python 3.10+ processes "
     "that inherit PYTHONPATH and do not run with -I, -E or -S. Ranks on other nodes must share {output}. If your loop "
@@ -42,7 +45,7 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
     # Prefer rank 0's final snapshot. A killed job leaves only what its ranks on this node last published.
     snapshot = _take_final_snapshot(snapshot_file) or next((view.snapshot for view in ranks), None)
     views = newest_of_each_rank(ranks) or ([RankView.of(snapshot)] if snapshot else [])
-    record = _record_of_whole_job(snapshot.identity, views) if snapshot else None
+    record = _record_of_whole_job(snapshot, views) if snapshot else None
     unrecorded = [view for view in views if not record or view.identity.run != record.run]
     runs = [*([recorded_run(record)] if record else []), *node_runs(unrecorded, in_retrospect=True)]
     if snapshot is None or not snapshot.steps.calls:
@@ -61,14 +64,20 @@ def summarise(token: str, snapshot_file: Path, output_dir: Path, report: Path | 
             _say(str(error))
 
 
-def _record_of_whole_job(first: Identity, views: Sequence[RankView]) -> JobRecord | None:
+def _record_of_whole_job(snapshot: Snapshot, views: Sequence[RankView]) -> JobRecord | None:
     """Return the record if this launch had rank 0, and the job has more ranks than this node shows."""
+    first = snapshot.identity
     on_this_node = sum(view.identity.run == first.run for view in views)
-    if first.rank == 0 and on_this_node < first.world_size:
-        with contextlib.suppress(RecordError, CommandError):
-            record = read_record(find_job(first.run, Path(first.output_dir)))
-            if record.views[0].identity == first and len(record.views) > on_this_node:
-                return record
+    if first.rank or on_this_node >= first.world_size:
+        return None
+    with contextlib.suppress(RecordError, CommandError):
+        folder, deadline = find_job(first.run, Path(first.output_dir)), time.monotonic() + _OTHER_NODES_WAIT_S
+        while read_summary(folder).state == "running" and time.monotonic() < deadline:
+            time.sleep(0.2)
+        record = read_record(folder)
+        is_current = record.views[0].identity == first and record.views[0].snapshot.taken >= snapshot.taken
+        if is_current and len(record.views) > on_this_node:
+            return record
     return None
 
 
@@ -102,6 +111,8 @@ def _print_time(snapshot: Snapshot, run: RunOverview) -> None:
         Console(file=rendered, force_terminal=terminal.is_terminal, highlight=False, markup=False).print(rows)
         rendered.seek(0)
         _write(rendered.read())
+        if identity.world_size > 1 or snapshot.breakdown.nesting:
+            _write(_P50_NOTE.format(rank=identity.rank) + "\n")
     for line in (*breakdown.notes, *describe_goodput(run.goodput()), *unmeasured_notes(snapshot)):
         _write(f"{printable(line)}\n")
     if captures := traced(snapshot.captures):

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"{folder} is a file; name a folder", status=2)
     files = _render(folder, arguments)
     kept = _write(folder, files, arguments.force)
-    print(f"{len(files) - len(kept)} files in {folder} are up to date.")
+    print(f"{folder} now has the current version of {len(files) - len(kept)} files.")
     if kept:
         print("Kept these files, which you have changed. Delete one or use --force to replace it:")
         print(*(f"  {name}" for name in kept), sep="\n")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import select
 import sys
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _node_frames(arguments: argparse.Namespace, levels: str) -> Callable[[], RenderableType]:
     settings, gpus = settings_of(arguments), GpuSource()
-    gpus.start()
+    gpus.start(eager_s=math.inf)
 
     def frame() -> RenderableType:
         folders = runtime_folders(arguments, settings)

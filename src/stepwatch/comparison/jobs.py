@@ -30,6 +30,7 @@ class Figure(NamedTuple):
     b: float | None
     format: Callable[[float], str]
     relative: bool = True  # whether the change is shown as a percentage of `a`
+    format_change: Callable[[float], str] | None = None  # for a change that is not relative, if `format` would mislead
 
     def cells(self) -> tuple[str, str, str, str]:
         """Return the name, both values and the change."""
@@ -37,7 +38,7 @@ class Figure(NamedTuple):
         if self.relative:
             return self.name, a, b, percent(self.b / self.a - 1) if self.a and self.b is not None else "-"
         change = (self.b or 0.0) - (self.a or 0.0)
-        return self.name, a, b, ("-" if change < 0 else "+") + self.format(abs(change))
+        return self.name, a, b, ("-" if change < 0 else "+") + (self.format_change or self.format)(abs(change))
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Comparison:
         for name in ("host", "device"):
             rows.append(Figure(f"peak {name} memory", a.peak_memory.get(name), b.peak_memory.get(name), byte_size))
         if (before := a.goodput()) is not None and (after := b.goodput()) is not None:
-            rows.append(Figure("goodput", before, after, "{:.0%}".format, relative=False))
+            rows.append(Figure("goodput", before, after, "{:.0%}".format, relative=False, format_change=_points))
         return [row for row in rows if row.a is not None or row.b is not None]
 
     def parts(self, max_regions: int | None = _MAX_REGIONS) -> list[Figure]:
@@ -190,6 +191,10 @@ class Comparison:
             "jobs": both(lambda job: summary_as_dict(job.record)),
             "notes": self.notes(),
         }
+
+
+def _points(share: float) -> str:
+    return f"{100 * share:.0f} points"
 
 
 def _changed_words(a: Sequence[str], b: Sequence[str]) -> tuple[str, str]:

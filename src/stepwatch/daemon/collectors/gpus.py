@@ -32,11 +32,12 @@ class GpuSource:
         self._latest = (GpuReading([]), time.monotonic())
         self._polled = threading.Event()
 
-    def start(self) -> None:
-        threading.Thread(target=self._poll, name="gpus", daemon=True).start()
+    def start(self, eager_s: float = EAGER_S) -> None:
+        """It polls more often for the first `eager_s` seconds."""
+        threading.Thread(target=self._poll, args=(time.monotonic() + eager_s,), name="gpus", daemon=True).start()
 
-    def _poll(self) -> None:
-        backend, began = None, time.monotonic()
+    def _poll(self, eager_until: float) -> None:
+        backend = None
         while True:
             try:
                 backend = backend or self._open_backend()
@@ -46,7 +47,7 @@ class GpuSource:
             self.has_seen_gpu |= bool(reading.gpus)
             self._latest = (reading, time.monotonic())
             self._polled.set()
-            time.sleep(_POLL_AT_FIRST_S if reading.gpus and time.monotonic() - began < EAGER_S else _POLL_S)
+            time.sleep(_POLL_AT_FIRST_S if reading.gpus and time.monotonic() < eager_until else _POLL_S)
 
     def _current(self) -> GpuReading:
         reading, taken = self._latest

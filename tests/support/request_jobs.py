@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from support.site import ROOT, until
+from support.site import ROOT, STARTUP, until
 
 EXIT_STATUS = 3
 _LOSS_STEP = 10
@@ -74,7 +74,7 @@ class JobServer:
         self._folder = folder
         self._jobs = []
         command = [*command_prefix, sys.executable, "-m", __name__]
-        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH"), str(STARTUP)]))
         environ = os.environ | {"PYTHONPATH": paths}
         self._process = subprocess.Popen(command, cwd=folder, env=environ, stdin=subprocess.PIPE, text=True)
 

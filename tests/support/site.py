@@ -20,6 +20,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
+STARTUP = ROOT / "tests/support/startup"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _LOG_TAIL_CHARS = 4000
 _open_sites = []
@@ -232,7 +233,7 @@ class Site:
 
     def spawn(self, *command, **variables):
         """Start a process with these extra environment variables. A variable set to None is removed."""
-        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+        paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH"), str(STARTUP)]))
         merged = os.environ | {"PYTHONPATH": paths} | variables
         environ = {name: str(value) for name, value in merged.items() if value is not None}
         log = self.folder / f"job-{len(self._jobs)}.log"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from support.site import ROOT, Site, fetch, program, until, until_scrape
+from support.site import ROOT, STARTUP, Site, fetch, program, until, until_scrape
 
 SCRIPT = ROOT / "tests/faults/train.py"
 
@@ -27,7 +27,7 @@ class TrialSite(Site):
 
     def __init__(self, folder):
         super().__init__(folder)
-        paths = [ROOT / "tests/faults/stand_ins", ROOT / "tests", os.environ.get("PYTHONPATH")]
+        paths = [ROOT / "tests/faults/stand_ins", ROOT / "tests", os.environ.get("PYTHONPATH"), STARTUP]
         self.variables |= {"FAULT_SWITCHES": folder, "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
     def spawn(self, *command, **variables):

@@ -184,7 +184,7 @@ class CollectiveHooks:
         return waits if (waits := self._own_timer()) and waits.begin(owner, True, DATA_PARALLEL) else None
 
     def _begin_fsdp(self, owner: object, instance: object, args: tuple[Any, ...]) -> WaitTimer | None:
-        if self.finder.fsdp_is_alone or (waits := self._own_timer()) is None:
+        if (waits := self._timer_for_fsdp()) is None:
             return None
         in_parts = (stream := waits.timed_stream) is not None and self._streams.follow(stream)
         if not waits.begin(owner, not in_parts, DATA_PARALLEL):
@@ -194,9 +194,14 @@ class CollectiveHooks:
         return waits
 
     def _begin_unshard(self, owner: object, instance: object, args: tuple[Any, ...]) -> WaitTimer | None:
-        """FSDP starts an all-gather. That blocks a CPU job, but a device runs it on another stream and waits later."""
-        waits = None if self.finder.fsdp_is_alone else self._own_timer()
+        """FSDP starts an all-gather. A device runs it on another stream, and waits for it later."""
+        waits = self._timer_for_fsdp()
         return waits if waits and waits.begin(owner, False, DATA_PARALLEL) else None
+
+    def _timer_for_fsdp(self) -> WaitTimer | None:
+        """Without a device, only the collectives inside FSDP's methods are waits. The rest of their time is copying."""
+        waits = None if self.finder.fsdp_is_alone else self._own_timer()
+        return waits if waits and waits.has_device else None
 
     # Functional collectives. torch.compile also runs them on meta tensors, to learn their results' shapes.
 

@@ -65,6 +65,10 @@ class WaitTimer:
         return True
 
     @property
+    def has_device(self) -> bool:
+        return self._device.name is not None
+
+    @property
     def timed_stream(self) -> object:
         """The step's stream, if waits get events on it now."""
         return self._device.stream if self._device.timing_regions and not self.audit.unmeasured_reason else None

@@ -34,6 +34,12 @@ def test_an_onset_before_the_oldest_history_point_is_given_as_or_earlier():
     assert finding.message.endswith("since step 129 or earlier")
 
 
+@pytest.mark.parametrize(("cpu_wait", "cause"), [(0.02, "backward"), (0.0, "other")])
+def test_cpu_starvation_does_not_hide_the_region_that_slowed_down(cpu_wait, cause):
+    job = SimulatedJob(noise=0).run(256).run(48, backward=0.027, forward=0.012, optimizer=0.011, cpu_wait=cpu_wait)
+    assert found(job) == [("slowdown", (0, 1, 2, 3), cause)]
+
+
 def test_a_disturbed_step_of_a_peer_does_not_hide_a_straggler():
     job = SimulatedJob(ranks=2).run(200).run(30, on=[1], forward=0.02).run(1, on=[0], backward=0.15)
     assert found(job.run(30, on=[1], forward=0.02)) == [("straggler", (1,), "forward")]
@@ -152,3 +158,11 @@ def test_a_delay_that_comes_every_fourth_step_is_found_as_soon():
     for _ in range(12):
         job.run(3).run(1, on=[0], forward=0.3, gc=0.3)
     assert found(job) == [("straggler", (0,), "forward")]
+
+
+def test_a_large_rise_is_found_although_the_machines_speed_varies():
+    job = SimulatedJob(ranks=1, noise=0).run(10)
+    for stretch, disturbance in enumerate([0, 0, 25, 0, 0, 30, 0, 0, 30, 25, 0, 0, 35, 0, 0, 0]):
+        job.run(16, forward=(8 * stretch + disturbance) / 1000)
+    (finding,) = findings(job.views())
+    assert (finding.cause, "gradually" in finding.message) == ("forward", True)

@@ -47,6 +47,8 @@ _RISE_STRETCHES = 16  # what a window is cut into, where the history is fine eno
 _MIN_RISE_STRETCHES = 8
 _MIN_RISE_STRETCH_STEPS = 4
 _MIN_RISE_ERRORS = 10  # the slope, in standard errors; a single jump reaches 7 at most
+_LARGE_RISE = 1.75  # times the first stretch
+_MIN_LARGE_RISE_ERRORS = 7.5  # noise cannot explain such a rise, so it may be less even
 _RISE_ADVICE = "look for something that grows with each step, such as a list, or a loss or state kept without .detach()"
 
 
@@ -120,7 +122,8 @@ def _rises_steadily(stretches: Sequence[Stretch]) -> bool:
         return False
     times = [step_seconds(stretch) for stretch in stretches]
     fit = correlation([first.steps + last.steps for first, last in stretches], times)
-    return fit > 0 and fit**2 * (len(times) - 2) >= _MIN_RISE_ERRORS**2 * (1 - fit**2)  # Student's t of the slope
+    errors = _MIN_LARGE_RISE_ERRORS if times[-1] >= _LARGE_RISE * times[0] else _MIN_RISE_ERRORS
+    return fit > 0 and fit**2 * (len(times) - 2) >= errors**2 * (1 - fit**2)  # Student's t of the slope
 
 
 def _describe(
@@ -134,6 +137,8 @@ def _describe(
     if job.peer_pauses.explain(view, whole, extra * step_count(whole)):
         return None
     cause, coincided = cause_of(extra, slow, usual), coincidences(view, extra, slow, usual, job.gpu_throttling)
+    if cause == OTHER and "cpu" in coincided:  # starvation spreads over all regions, and can hide the one that grew
+        cause = cause_of(extra - min(slow.cpu_wait - usual.cpu_wait, extra / 3), slow, usual)
     since_onset = whole[1].since(onset[0])
     code = _code_that_grew(view, fast, whole, onset) if cause == OTHER else ""
     return Finding.about(

@@ -7,7 +7,7 @@ from stepwatch.rank.overhead import OverheadEstimate
 
 @pytest.mark.parametrize(
     ("regions", "record_us", "expected_us"),
-    [(4, 1.75, 8), (4, 35, 8 * 20), (996, 35, 16 * 20 + 984)],
+    [(4, 3, 8), (4, 38, 8 * 21), (996, 38, 16 * 21 + 984)],
     ids=["warm", "cold", "an inner loop"],
 )
 def test_the_cost_per_call_follows_how_cold_the_caches_are(site, monkeypatch, regions, record_us, expected_us):

@@ -19,7 +19,8 @@ _WITH_LOOKUP = 1.55  # a whole region call, relative to entering and leaving its
 _STEP = 4
 _WAIT = 4
 _INTEGRATION_REGION = 3
-_STEP_RECORD = 1.75
+_WARM_STEP_RECORD = 3
+_COLD_STEP_RECORD = 1.75
 _COLD_CALLS_PER_STEP = 16  # further calls are taken to come from an inner loop, where caches are warm
 
 
@@ -44,9 +45,10 @@ class OverheadEstimate:
             units += region.timed.calls * (1 if name in recorder.regions.timed_by_job else _INTEGRATION_REGION)
         self._warm_cost = self._warm_cost or self._measure_warm_cost()
         new = max(units - self._units, 0.0)
-        cold_cost = median_low(recorder.steps.recording_costs.copy() or [0.0]) / _STEP_RECORD
+        recording = median_low(recorder.steps.recording_costs.copy() or [0.0])
+        extra_when_cold = max(recording - _WARM_STEP_RECORD * self._warm_cost, 0.0) / _COLD_STEP_RECORD
         cold_units = min(new, _COLD_CALLS_PER_STEP * (steps - self._steps))
-        self._seconds += new * self._warm_cost + cold_units * max(cold_cost - self._warm_cost, 0.0)
+        self._seconds += new * self._warm_cost + cold_units * extra_when_cold
         self._units, self._steps = units, steps
         return self._seconds
 

@@ -38,7 +38,7 @@ class Node:
     def lines(self, *found, after=1.0):
         self._now += after
         unused = {"skipped": {}, "restart_offsets": {}, "processes": [], "retired_histograms": {}}
-        self._notifier.observe(NodeView(read_at=self._now, ranks=self.ranks, findings=list(found), **unused))
+        self._notifier.observe(NodeView(read_at=self._now, ranks=self.ranks, apply_rules=lambda: list(found), **unused))
         self._notifier.deliver(self.ranks)
         return [message["text"] for message in self._mailbox.collect()]
 

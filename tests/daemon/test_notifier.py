@@ -37,7 +37,7 @@ class Node:
         view = NodeView(
             read_at=self._now,
             ranks=self.ranks,
-            findings=None if failed else list(findings),
+            apply_rules=lambda: None if failed else list(findings),
             skipped={},
             restart_offsets={},
             processes=self.ranks,

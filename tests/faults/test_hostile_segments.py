@@ -110,7 +110,7 @@ def refuse(constant):
 
 
 def test_hostile_contents_break_no_command_finding_or_scrape(site, capsys, monkeypatch, warnings):
-    monkeypatch.setattr("stepwatch.daemon.collectors.gpus.GpuSource.start", lambda self: self._polled.set())
+    monkeypatch.setattr("stepwatch.daemon.collectors.gpus.GpuSource.start", lambda self, **_: self._polled.set())
     monkeypatch.setattr("stepwatch.runtime.stack_requests._await", lambda *_: None)  # no process is there to answer
     site.runtime.mkdir()
     rng, kinds, skipped = random.Random(0), set(), 0

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 from stepwatch import locks
@@ -12,7 +13,7 @@ from stepwatch.daemon import totals
 from stepwatch.daemon.cleanup import remove_segment
 from stepwatch.daemon.memory_sampler import MemorySampler
 from stepwatch.daemon.totals import Buckets, HistogramKey, RankKey, RestartOffsets, RetiredTotals, rank_key
-from stepwatch.diagnose.finding import Finding
+from stepwatch.diagnose.finding import Finding, MemorySamples
 from stepwatch.diagnose.findings import findings
 from stepwatch.diagnose.state import rank_state
 from stepwatch.log import ErrorGuard
@@ -29,11 +30,16 @@ class NodeView:
 
     read_at: float  # on the daemon's clock
     ranks: list[RankView]  # the newest process of each rank
-    findings: list[Finding] | None  # None if a rule failed
+    apply_rules: Callable[[], list[Finding] | None]
     skipped: dict[Path, str]  # why each unreadable segment was skipped
     restart_offsets: dict[RankKey, RestartOffsets]  # of the ranks that were restarted
     processes: list[RankView]  # every process that is not retired, including those that a restart replaced
     retired_histograms: dict[HistogramKey, Buckets]
+
+    @cached_property
+    def findings(self) -> list[Finding] | None:
+        """None if a rule failed. They are computed on first use, since a verdict across nodes may take their place."""
+        return self.apply_rules()
 
     def histograms(self) -> dict[HistogramKey, Buckets]:
         """Return each run's histograms, summed over all the processes that it has had on this node."""
@@ -96,7 +102,7 @@ class NodeState:
             self.latest = NodeView(
                 read_at=now,
                 ranks=ranks,
-                findings=self._findings(ranks),
+                apply_rules=partial(self._findings, ranks, self.memory.samples),
                 skipped=skipped,
                 restart_offsets=self._restart_offsets(ranks, live={view.path for view in views if view.alive}),
                 processes=[process.view for process in self._processes.values()],
@@ -105,9 +111,9 @@ class NodeState:
             self._on_refresh(self.latest)
             return self.latest
 
-    def _findings(self, ranks: list[RankView]) -> list[Finding] | None:
+    def _findings(self, ranks: list[RankView], memory: MemorySamples) -> list[Finding] | None:
         with self._rule_errors:
-            return findings(ranks, recent_throttling(ranks), self.memory.samples)
+            return findings(ranks, recent_throttling(ranks), memory)
         return None
 
     def _track(self, view: RankView, now: float) -> bool:

@@ -42,13 +42,14 @@ class FindingNotifier:
         self._logged_hangs: dict[str, list[str | None]] = {}  # by run, the collectives logged for that stall
 
     def observe(self, node: NodeView) -> None:
-        if node.findings is None:
+        verdicts = self._verdicts()
+        own = node.findings if any(view.identity.run not in verdicts for view in node.ranks) else []
+        if own is None:
             return
         with self._lock:
             if self._episodes is None:  # only now has an earlier daemon given up the folder
                 self._episodes = EpisodeTracker(episode_file.load(self._folder))
-            verdicts = self._verdicts()
-            found = [each for each in node.findings if each.run not in verdicts]
+            found = [each for each in own if each.run not in verdicts]
             found += [each for verdict in verdicts.values() for each in verdict.findings]
             self._hangs = {each.run: each for each in found if each.kind == "stall"}
             remote = [view for verdict in verdicts.values() for view in verdict.remote]

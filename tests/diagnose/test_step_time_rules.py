@@ -163,6 +163,6 @@ def test_a_delay_that_comes_every_fourth_step_is_found_as_soon():
 def test_a_large_rise_is_found_although_the_machines_speed_varies():
     job = SimulatedJob(ranks=1, noise=0).run(10)
     for stretch, disturbance in enumerate([0, 0, 25, 0, 0, 30, 0, 0, 30, 25, 0, 0, 35, 0, 0, 0]):
-        job.run(16, forward=(8 * stretch + disturbance) / 1000)
+        job.run(16, forward=(8 * stretch + 1.4 * disturbance) / 1000)
     (finding,) = findings(job.views())
     assert (finding.cause, "gradually" in finding.message) == ("forward", True)

@@ -20,7 +20,6 @@ from stepwatch.files import read_json, write_json
 SCRIPT = Path(__file__).resolve().parents[1] / "tests/support/findings_job.py"
 WITHIN_STEPS = 50
 WITHIN_S = 10.0
-MIN_BLOCKED_SHARE = 0.25  # for `communication` to count as true; the job's timers miss the CPU time of collectives
 # Each job has its ranks, the cores that it keeps busy, and its options.
 JOBS = {
     "DDP": (4, 0.3, {}),
@@ -146,9 +145,7 @@ def run_healthy(name, on_started):
     with running(ranks, options, on_started) as job:
         while job.process.poll() is None:
             status = job.status()
-            step = min((rank["step"] for rank in status["ranks"]), default=0)
-            for each in status["findings"]:
-                seen.setdefault((each["kind"], each["rank"], each["step"]), (each["message"], step))
+            seen |= {(each["kind"], each["rank"], each["step"]): each["message"] for each in status["findings"]}
             for rank in status["ranks"]:
                 with contextlib.suppress(psutil.Error):
                     started_at.setdefault(rank["rank"], psutil.Process(rank["pid"]).create_time())
@@ -156,32 +153,14 @@ def run_healthy(name, on_started):
             (segment,) = (job.folder / "RUNTIME").glob(f"{rank['pid']}-*.segment")
             wall_seconds = segment.stat().st_mtime - started_at[rank["rank"]]
             errors.append(abs(sum(rank["goodput_seconds"].values()) / wall_seconds - 1))
-        timers = [json.loads(path.read_text()) for path in job.folder.glob("steps-*.json")]
-    false, true = [], {}
-    for (kind, _, _), (message, step) in seen.items():
-        if kind == "communication":
-            blocked = blocked_share(timers, step)
-            message += f" (the job's own timers say {blocked:.0%})"
-        # Ranks whose steps vary this much really do wait for each other.
-        is_uneven = kind == "imbalance" and (options.get("noise") or options.get("variable_lengths"))
-        if is_uneven or (kind == "communication" and blocked >= MIN_BLOCKED_SHARE):
-            true[kind] = f"also true: {message}"
-        else:
-            false.append(message)
-    lines = [f"{'FALSE' if false else 'right'} {name}: {options['steps']:,} healthy steps", *false, *true.values()]
+    # Ranks whose steps vary this much really do wait for each other.
+    is_uneven = options.get("noise") or options.get("variable_lengths")
+    real = {kind: message for (kind, _, _), message in seen.items() if is_uneven and kind == "imbalance"}
+    seen = {key: message for key, message in seen.items() if key[0] not in real}
+    verdict = "FALSE" if seen else "right"
+    lines = [f"{verdict} {name}: {options['steps']:,} healthy steps", *seen.values(), *real.values()]
     print("\n      ".join(lines) + "\n", end="", flush=True)
-    return options["steps"], len(false), max(errors)
-
-
-def blocked_share(timers, last_step):
-    """Return the share of a step for which even its least blocked rank was blocked, in the 8 s up to that step."""
-    blocked = elapsed = 0.0
-    for ranks in reversed(list(zip(*timers, strict=True))[:last_step]):
-        elapsed += ranks[0][0]
-        blocked += min(seconds for _, seconds in ranks)
-        if elapsed >= 8:
-            break
-    return blocked / elapsed
+    return options["steps"], len(seen), max(errors)
 
 
 def print_table(trials):

@@ -4,7 +4,6 @@ The model is real but small. Most of a step is sleep, which leaves the CPU free 
 can have more ranks than the machine has cores. With `"compute": true` it multiplies matrices instead.
 """
 
-import contextlib
 import gc
 import json
 import os
@@ -53,21 +52,7 @@ class Faults:
             self.read()
 
 
-class Timer:
-    """The job's own record of each step: its time, and how much of that it neither slept nor computed."""
-
-    def __init__(self):
-        self.slept, self.steps = 0.0, []
-
-    @contextlib.contextmanager
-    def step(self):
-        began, computed, self.slept = time.monotonic(), time.thread_time(), 0.0
-        yield
-        seconds = time.monotonic() - began
-        self.steps.append((seconds, seconds - self.slept - (time.thread_time() - computed)))
-
-
-faults, timer = Faults(), Timer()
+faults = Faults()
 matrix = torch.randn(96, 96)
 
 
@@ -79,9 +64,7 @@ def spend(region):
         for _ in range(round(seconds / 25e-6)):
             matrix @ matrix
     else:
-        began = time.monotonic()
         time.sleep(seconds)
-        timer.slept += time.monotonic() - began
     if faults.applies(region):
         time.sleep(faults.fault["seconds"] / calls)
 
@@ -151,7 +134,7 @@ def main():
     while True:
         faults.step += 1
         faults.read()
-        with stepwatch.step(), timer.step():
+        with stepwatch.step():
             for micro in range(MICRO_BATCHES):
                 batch = next(batches)
                 model.require_backward_grad_sync = micro == MICRO_BATCHES - 1
@@ -177,7 +160,6 @@ def main():
         if done:
             break
     del garbage
-    Path(f"steps-{RANK}.json").write_text(json.dumps(timer.steps))
     stepwatch.stop()
     dist.destroy_process_group()
 

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import functools
 import inspect
+import itertools
 import random
 import sys
 import threading
@@ -101,6 +103,26 @@ def test_entering_a_shared_region_keeps_the_call_that_another_thread_is_just_lea
     with shared:
         sys.settrace(use_on_another_thread)
     assert totals(final(), "shared")[0] == 2
+
+
+def test_a_region_is_counted_and_closed_wherever_another_thread_ends_one_inside_it_meanwhile(final):
+    """Threads that share a region object share a chain of open regions. The trace function acts as the second one."""
+    places = range(25)
+
+    def leave_inner_at_a_call(frame, event, argument):
+        if next(calls) == place:
+            inner.close()
+
+    for place in places:  # noqa: B007
+        calls, inner = itertools.count(), contextlib.ExitStack()
+        with stepwatch.region("shared"):
+            inner.enter_context(stepwatch.region("inner"))
+            sys.settrace(leave_inner_at_a_call)
+        sys.settrace(None)
+        inner.close()
+        assert process.running.threads.training.open_names() == ()
+    scrape = final()
+    assert [totals(scrape, name)[0] for name in ("shared", "inner")] == [len(places)] * 2
 
 
 def test_status_shows_the_training_threads_region_not_another_threads(site):

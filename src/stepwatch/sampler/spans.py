@@ -196,9 +196,8 @@ class Span(OpenRegion):
 
     def open_call(self, frame_id: int | None = None, ago: float = 0.0) -> None:
         context = self._context
-        if self._sole_thread != get_ident():
-            self._sole_thread = None
-        is_open = self.calls or self.outer is not NO_REGION or self._thread.innermost.outermost is self
+        self._note_calling_thread()
+        is_open = self.calls or self._thread.is_open(self)
         # If only the block that is beginning uses it, an exception has kept the earlier calls from being left.
         # That does not hold for a shared block, because `running` leaves out a thread that is inside `leave`.
         if is_open and frame_id and self._sole_thread and self.block and self.block.running() == 1:
@@ -206,6 +205,10 @@ class Span(OpenRegion):
                 call.close(ABANDONED)
             self._unlink()
         RegionCall(context, self.timer, context.threads.local.state, self, frame_id).open(ago)
+
+    def _note_calling_thread(self) -> None:
+        if self._sole_thread != get_ident():
+            self._sole_thread = None
 
     def add_call(self, call: RegionCall) -> None:
         self._usual = None
@@ -218,13 +221,12 @@ class Span(OpenRegion):
 
     def close(self, kind: object, frame_id: int | None = None, ago: float = 0.0) -> None:
         """End the call that this frame began, else the usual one, else the latest. Do nothing if none is open."""
-        if self._sole_thread != get_ident():
-            self._sole_thread = None
+        self._note_calling_thread()
         calls = self.calls[::-1]
         mine = [call for call in calls if call.frame_id == frame_id]
         if frame_id is None:
             mine.sort(key=lambda call: call.thread_id != get_ident())
-        if not mine and self in self._thread.open_regions():
+        if not mine and self._thread.is_open(self):
             seconds, weight = max(perf_counter() - ago - self._start, 0.0), self._weight
             if counted := kind is not ABANDONED and kind is not UNCOUNTED:
                 _record_nesting(self, self._thread, self.timer, seconds * weight)

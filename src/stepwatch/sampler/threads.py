@@ -6,6 +6,8 @@ from typing import Any
 from stepwatch.segment.writer import SegmentWriter
 from stepwatch.torch_private import autograd_api
 
+_REMOVAL_ATTEMPTS = 8  # a thread that shares a region object can change the chain while it is being searched
+
 
 class OpenRegion:
     """A link in a thread's chain of open regions, which runs from the innermost to the outermost.
@@ -76,17 +78,29 @@ class ThreadState:
         region.outer, region.outermost, self.innermost = self.innermost, outermost, region
         self.cursor[0] = region.index
 
+    def is_open(self, region: OpenRegion) -> bool:
+        return region.outer is not NO_REGION or self.innermost.outermost is region
+
     def remove(self, region: OpenRegion) -> None:
         """Unlink a region wherever it is: coroutines and generators leave theirs in any order."""
-        if self.innermost is region:
-            self.cursor[0] = region.outer.index
-            self.innermost, region.outer, region.outermost = region.outer, NO_REGION, region
-            return
-        others = [each for each in self.open_regions() if each is not region]
+        for _ in range(_REMOVAL_ATTEMPTS):
+            if self.innermost is region:
+                self.cursor[0] = region.outer.index
+                self.innermost, region.outer, region.outermost = region.outer, NO_REGION, region
+                return
+            if self._remove_outer(region) or not self.is_open(region):
+                return
+
+    def _remove_outer(self, region: OpenRegion) -> bool:
+        """Unlink a region that has others open inside it, and return whether it was found."""
+        others, found = [each for each in self.open_regions() if each is not region], False
         for each in others:
             if each.outer is region:
-                each.outer, region.outer, region.outermost = region.outer, NO_REGION, region
-            each.outermost = others[-1]
+                each.outer, region.outer, region.outermost, found = region.outer, NO_REGION, region, True
+        if found:
+            for each in others:
+                each.outermost = others[-1] if each.outer is not NO_REGION else each
+        return found
 
     def drop_abandoned(self) -> None:
         for region in self.open_regions():

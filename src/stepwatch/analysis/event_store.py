@@ -27,11 +27,19 @@ MAX_SHAPE_CHARS = 200
 MAX_THREADS = 4096
 MAX_DEVICES = 32
 _MAX_UNKNOWN_CATEGORIES = 100
-_MAX_INTEGER = 4 * 10**18
+_MIN_INTEGER, _MAX_INTEGER = -4 * 10**18, 4 * 10**18
+_NO_ARGS: Mapping[str, Any] = {}
 _round = float.__round__  # twice as fast as `round`, which looks it up on each call
 _OBJECT_ADDRESS = re.compile(r" at 0x[0-9a-f]+(?=>)")
 _MODULE_INSTANCE = re.compile(r"^(nn\.Module: .*)_\d+$")
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps", 19: "mtia", 20: "privateuse1"}
+
+
+class _ThreadIds(dict[tuple[object, object], int]):
+    """Numbers each pair of pid and tid on first use. Threads beyond the limit share one id."""
+
+    def __missing__(self, ids: tuple[object, object]) -> int:
+        return self.setdefault(ids, len(self)) if len(self) < MAX_THREADS else MAX_THREADS
 
 
 class EventStore:
@@ -51,7 +59,7 @@ class EventStore:
         self._flops = flops
         self._classified: dict[tuple[str, str], tuple[int | None, int]] = {}
         self._name_ids = {OTHER: 0}
-        self._threads: dict[tuple[object, object], int] = {}
+        self._threads = _ThreadIds()
         self.names = [OTHER]
         self.steps: list[StepSpan] = []
         self.kinds: set[int] = set()
@@ -94,27 +102,20 @@ class EventStore:
                 self.unknown[key[0][:MAX_NAME_CHARS] if has_room else OTHER] += 1
             return
         start, duration = _nanoseconds(event["ts"]), _duration_nanoseconds(event["dur"])
-        if duration < 0:
-            raise ValueError("negative duration")
         stop, position = start + duration, self.events
-        args = event.get("args")
-        if type(args) is not dict:
-            args = {}
-        external = args.get("External id") or args.get("external id")
+        if kind == kinds.FRAME or type(args := event.get("args")) is not dict:  # a frame has none that we use
+            args = _NO_ARGS
         if kind >= kinds.COMPUTE:
             device = _link_id(args.get("device", event.get("pid")))
             device = device if device < MAX_DEVICES else 0
             link = _link_id(args.get("correlation"))
-            self._unlinked_work.add((link, position, device, start, stop, kind, name, _link_id(external)))
+            self._unlinked_work.add((link, position, device, start, stop, kind, name, _external_id(args)))
         else:
-            ids = (event.get("pid"), event["tid"])
-            thread = self._threads.get(ids, MAX_THREADS)  # threads beyond the limit share this id
-            if thread == MAX_THREADS and len(self._threads) < MAX_THREADS:
-                thread = self._threads[ids] = len(self._threads)
+            thread = self._threads[event.get("pid"), event["tid"]]
             if kind == kinds.STEP:
                 self.steps.append(StepSpan(start, stop, kinds.step_number(key[1]) or 0, thread))
             shapes, flops = None, 0.0
-            if dims := args.get("Input Dims"):
+            if "Input Dims" in args and (dims := args["Input Dims"]):
                 shapes = str(dims)[:MAX_SHAPE_CHARS]
                 if self._flops:
                     flops = count_flops(key[1], dims, args.get("Concrete Inputs"))
@@ -122,7 +123,7 @@ class EventStore:
                 link = _link_id(args.get("correlation"))
                 self._calls.add((link, position, start, -duration, kind, thread, name, shapes, flops))
             else:
-                link = _link_id(external) if external else NO_LINK
+                link = _external_id(args) if args else NO_LINK
                 self._spans.add((start, -duration, kind, position, thread, name, link, shapes, flops, None))
         self.kinds.add(kind)
         if start < self._first_time:
@@ -151,8 +152,7 @@ class EventStore:
 
     def _add_memory(self, event: Event) -> None:
         args = event["args"]
-        device_type, index = _integer(args["Device Type"]), _integer(args.get("Device Id", 0))
-        device = "cpu" if device_type == 0 else f"{_DEVICE_TYPES.get(device_type, f'type{device_type}')}:{index}"
+        device = _device_name(args["Device Type"], args.get("Device Id", 0))
         reserved = _integer(args["Total Reserved"]) if "Total Reserved" in args else None
         allocated, change = _integer(args["Total Allocated"]), _integer(args.get("Bytes", 0))
         if device not in self.memory_devices and len(self.memory_devices) >= MAX_DEVICES:
@@ -201,14 +201,27 @@ def _nanoseconds(microseconds: Any) -> int:
     return whole * 1000 + _round((microseconds - whole) * 1000.0)
 
 
-_duration_nanoseconds = lru_cache(maxsize=1 << 14)(_nanoseconds)  # most durations occur many times
+@lru_cache(maxsize=1 << 14)  # most durations occur many times
+def _duration_nanoseconds(microseconds: Any) -> int:
+    if (duration := _nanoseconds(microseconds)) < 0:
+        raise ValueError("negative duration")
+    return duration
 
 
 def _integer(value: Any) -> int:
-    if not abs(value) < _MAX_INTEGER:
+    if not _MIN_INTEGER < value < _MAX_INTEGER:
         raise ValueError("number out of range")
-    whole: int = trunc(value)
-    return whole
+    return value if type(value) is int else trunc(value)
+
+
+@lru_cache(maxsize=MAX_DEVICES)
+def _device_name(type_number: Any, index: Any) -> str:
+    type_number, index = _integer(type_number), _integer(index)
+    return "cpu" if type_number == 0 else f"{_DEVICE_TYPES.get(type_number, f'type{type_number}')}:{index}"
+
+
+def _external_id(args: Mapping[str, Any]) -> int:
+    return _link_id(args.get("External id") or args.get("external id"))
 
 
 def _link_id(value: object) -> int:

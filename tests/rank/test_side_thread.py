@@ -1,3 +1,5 @@
+import types
+
 from stepwatch.rank import side_thread
 from stepwatch.rank.side_thread import SideThread, Task
 
@@ -15,6 +17,21 @@ def test_a_task_that_keeps_failing_warns_once_and_the_others_still_run(monkeypat
     until(lambda: not thread.running)
     assert "last" in ticks
     assert ["while dividing (ZeroDivisionError" in warning for warning in warnings()] == [True]
+
+
+def test_a_task_runs_more_often_until_the_job_is_no_longer_new(monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: len(ticks), thread_time=lambda: 0.0)  # a second per tick
+    monkeypatch.setattr(side_thread, "time", clock)
+    monkeypatch.setattr(side_thread, "until_tick", lambda period: 0.0)
+    monkeypatch.setattr(side_thread, "EAGER_S", 6)
+    ticks, published = [], []
+    publishing = Task("publishing", 4, lambda: published.append(len(ticks)), every_ticks_at_first=2)
+    thread = SideThread([Task("counting", 1, lambda: ticks.append(1)), publishing], bool)
+    thread.start()
+    until(lambda: len(published) >= 6)
+    thread.stop()
+    until(lambda: not thread.running)
+    assert published[:6] == [2, 4, 6, 8, 12, 16]
 
 
 def test_no_task_runs_after_a_function_that_stops_the_thread_even_if_a_tick_is_due(monkeypatch):

@@ -143,10 +143,13 @@ class HistorySampler:
         compile_totals: tuple[int, float],
         data_between_steps: bool,
     ) -> RawTotals:
+        """The arguments are the items of a tuple from `_sample`, in which a named tuple would cost the step more."""
         steps, number, at, total_seconds, excluded, step_seconds, read_late = step
         tokens, samples, elements, workloads, activity = work
         compilations, compiling = self.compiled(compile_totals)
-        clock = "device" if host_waits is None else None if accelerator.any_in_use() else "host"
+        clock: str | None = "device"
+        if host_waits is not None:
+            clock = None if accelerator.any_in_use() else "host"
         seconds = host_waits if host_waits and clock else {}
         seconds.update(regions.seconds().items())
         return RawTotals(

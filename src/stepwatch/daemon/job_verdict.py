@@ -84,9 +84,9 @@ class JobJudge:
         self._verdict = _verdict(folder, [each.name for each in others], ranks, views, throttling)
         # A node that joins and the end of a stall must be noticed at once.
         has_all_ranks = len(views) + len(self._verdict.remote) >= own.world_size
-        may_rest = is_steady and has_all_ranks and not self._verdict.is_stalled
-        rest = min((time.thread_time() - began) / _CPU_SHARE, _MAX_INTERVAL_S) - layout.WRITE_S
-        self._due_at = self._clock() + rest if may_rest else -math.inf
+        may_reuse = is_steady and has_all_ranks and not self._verdict.is_stalled
+        reuse_s = min((time.thread_time() - began) / _CPU_SHARE, _MAX_INTERVAL_S) - layout.WRITE_S
+        self._due_at = self._clock() + reuse_s if may_reuse else -math.inf
         return self._verdict
 
     def _other_nodes(self, folder: Path, node: str, job: str) -> tuple[list[NodeFile], list[NodeFile]]:

@@ -9,14 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from stepwatch import ticks
 from stepwatch.formatting import describe
 from stepwatch.log import ErrorGuard, log, reraise_if_from_signal_handler
 from stepwatch.profiler.context import RankContext
 from stepwatch.profiler.request_dispatcher import Neighbours, RequestDispatcher
 from stepwatch.profiler.request_scanner import RequestScanner
 from stepwatch.profiler.trigger_status import StatusWriter, waiting_text
-from stepwatch.ticks import Sleeper, until_tick
+from stepwatch.ticks import EAGER_S, Sleeper, until_tick
 from stepwatch.tracing.plans import POLL_S, CapturePlan
 
 _SETTLING_POLL_S = 0.25
@@ -149,7 +148,7 @@ class _Polling:
         self._status = StatusWriter(context)
         self._dispatcher = RequestDispatcher(context, neighbours, submit, self._status)
         self._is_polling_rank = False
-        self._eager_until = time.monotonic() + ticks.EAGER_S
+        self._eager_until = time.monotonic() + EAGER_S
 
     def begin(self, late_since_ns: Callable[[], int | None]) -> None:
         self._scanner.record_initial_state(late_since_ns)

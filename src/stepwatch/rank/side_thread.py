@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stepwatch import ticks
 from stepwatch.log import ErrorGuard
-from stepwatch.ticks import Sleeper, until_tick
+from stepwatch.ticks import EAGER_S, Sleeper, until_tick
 
 TICK_S = 0.5
 _BACKLOG_INTERVAL_S = 0.025
@@ -24,7 +23,7 @@ class Task(NamedTuple):
     description: str  # completes "an internal error while ..."
     every_ticks: int
     run: Callable[[], object]
-    every_ticks_at_first: int | None = None  # replaces `every_ticks` for the first `ticks.EAGER_S` seconds
+    every_ticks_at_first: int | None = None  # replaces `every_ticks` for the first `EAGER_S` seconds
 
 
 def _guard_for(description: str) -> ErrorGuard:
@@ -73,7 +72,7 @@ class SideThread:
             self._thread.join(seconds)
 
     def _run(self) -> None:
-        count, eager_until = 0, time.monotonic() + ticks.EAGER_S
+        count, eager_until = 0, time.monotonic() + EAGER_S
         while self._wait_for_tick():
             count += 1
             for _, every, run, every_at_first in self._tasks:

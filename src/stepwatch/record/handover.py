@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from stepwatch import wire
-from stepwatch.files import read_json, write_text
+from stepwatch.files import read_stored, write_text
 from stepwatch.log import suppress
 from stepwatch.record.description import JobDescription
 from stepwatch.segment.snapshot import Identity
@@ -59,6 +59,4 @@ def save(segment: Path, value: RecordRequest | RecordStatus) -> bool:
 
 
 def load(kind: type[T], segment: Path) -> T | None:
-    with suppress(ValueError):
-        return wire.decode(kind, read_json(segment.with_suffix(_SUFFIXES[kind])))
-    return None
+    return read_stored(kind, segment.with_suffix(_SUFFIXES[kind]))

@@ -33,7 +33,7 @@ class GpuSource:
         self._polled = threading.Event()
 
     def start(self, eager_s: float = EAGER_S) -> None:
-        """It polls more often for the first `eager_s` seconds."""
+        """Start the polling thread, which polls more often for the first `eager_s` seconds."""
         threading.Thread(target=self._poll, args=(time.monotonic() + eager_s,), name="gpus", daemon=True).start()
 
     def _poll(self, eager_until: float) -> None:

@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 	$(BIN)/stepwatch demo
 
 test: $(READY) $(if $(shell command -v npm),$(NPM)/node_modules)
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 # Only the tests that start no job or other process. tests/conftest.py picks them.
 test-quick: $(READY)

@@ -3,46 +3,20 @@
 import json
 import signal
 import sys
-import threading
 import time
 
 import pytest
 import torch
-from torch.profiler import profile, schedule
+from torch.profiler import schedule
 
 import stepwatch
 from stepwatch import procfs
 from stepwatch.torch_private import profiler_api
 
 from support import stand_in_torch_npu
+from support.captured_steps import captured, one_step, train, train_until
 from support.site import until
 from support.stand_in_device import StandInDevice
-
-MODEL = torch.nn.Linear(32, 64)
-
-
-def one_step(number=None):
-    with stepwatch.step(number):
-        with stepwatch.region("forward"):
-            loss = MODEL(torch.ones(8, 32)).sum()
-        with stepwatch.region("backward"):
-            loss.backward()
-
-
-def train(steps):
-    for _ in range(steps):
-        one_step()
-
-
-def train_until(condition):
-    return until(lambda: one_step() or condition())
-
-
-def captured(site, **request):
-    """Train with a scheduled capture, and return all of the site's captures."""
-    with stepwatch.start(schedule=request):
-        train(8)
-    return site.captures()
 
 
 def test_a_capture_has_its_steps_regions_tables_and_manifest_and_leaves_nothing_behind(site):
@@ -290,62 +264,6 @@ def test_an_on_capture_that_raises_is_a_warning(site, warnings):
 def test_a_bad_capture_call_raises_whether_or_not_stepwatch_runs():
     with pytest.raises(ValueError, match=r"unknown key 'step'; did you mean steps\?"):
         stepwatch.capture(step=3)
-
-
-def users_ops(profiler, path):
-    profiler.export_chrome_trace(str(path))
-    return [event["name"] for event in json.loads(path.read_text())["traceEvents"]].count("aten::addmm")
-
-
-@pytest.mark.parametrize("stepwatch_first", [True, False])
-def test_a_capture_is_refused_while_the_users_profiler_warms_up_or_records(site, stepwatch_first):
-    counts = []
-    users = profile(
-        schedule=schedule(wait=0, warmup=2, active=2, repeat=1),
-        on_trace_ready=lambda p: counts.append(users_ops(p, site.folder / "u.json")),
-    )
-    if stepwatch_first:
-        stepwatch.start()
-    with users:
-        stepwatch.start()
-        for _ in range(4):
-            stepwatch.capture()
-            one_step()
-            users.step()
-    stepwatch.capture()
-    train(4)
-    stepwatch.stop()
-    assert counts == [2]
-    assert [capture["reason"] for capture in site.captures()] == [None, *["the job's own profiler is open"] * 4]
-
-
-@pytest.mark.parametrize(("steps_before", "outcome"), [(0, "failed"), (2, "partial")])
-def test_a_capture_stops_first_when_the_user_starts_a_profiler_in_mid_step(site, steps_before, outcome):
-    with stepwatch.start(schedule="steps=50"):
-        train(steps_before)
-        with stepwatch.step(), stepwatch.region("around"):
-            users = profile()
-            users.start()
-        train(3)
-        users.stop()
-    assert users_ops(users, site.folder / "u.json") == 3
-    (capture,) = site.captures()
-    assert capture["outcome"] == outcome
-    assert "the job started its own profiler" in capture["reason"]
-
-
-def test_a_users_profiler_on_another_thread_waits_for_the_capture_to_stop(site):
-    def profile_elsewhere():
-        with profile() as users:
-            MODEL(torch.ones(1, 32))
-        counts.append(users_ops(users, site.folder / "u.json"))
-
-    counts, thread = [], threading.Thread(target=profile_elsewhere)
-    with stepwatch.start(schedule="steps=10000"):
-        train(3)
-        thread.start()
-        train_until(lambda: not thread.is_alive())
-    assert (counts, site.captures()[0]["outcome"]) == ([1], "partial")
 
 
 def test_a_burst_of_signals_even_from_a_backward_hook_is_one_capture(site):

@@ -91,6 +91,7 @@ def waiting_and_data_are_what_the_device_felt(site, rig):
                     rig.work(0.01)
             time.sleep(0.04)  # as a host does that has run as far ahead as it may
         rig.step_done()
+    time.sleep(0.2)  # otherwise the stand-in finishes its queued work in no time, which shortens the last step
     scrape = _finish(site, rig)
     marks = read_folder(site.runtime)[0][0].snapshot.breakdown.history.points()
     late = marks[-1].since(next(mark for mark in marks if mark.steps >= 8))

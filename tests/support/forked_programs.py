@@ -14,7 +14,8 @@ _FORK_SERVER = """
     import torch, torch._dynamo
 
     if sys.argv[1] == "compile":
-        torch.compile(torch.nn.Linear(1, 1), backend="aot_eager")(torch.ones(1))
+        with torch.no_grad():  # with a CUDA build of torch, a child cannot use autograd after its parent has
+            torch.compile(torch.nn.Linear(1, 1), backend="aot_eager")(torch.ones(1))
     gc.freeze()
     for folder in sys.argv[2:]:
         if (pid := os.fork()) == 0:

@@ -173,12 +173,12 @@ def test_a_finding_waits_until_its_run_has_a_live_rank_to_log_it(node):
     assert node.lines(finding("dead"), after=1) == ["dead in data"]
 
 
-def test_a_run_is_told_once_that_no_straggler_can_be_named(node):
+def test_a_run_is_told_once_that_waiting_is_not_measured_although_its_ranks_report_one_by_one(node):
+    lines = []
     for view in node.ranks:
         view.snapshot.breakdown.unmeasured_reason = "of this"
-    assert node.lines() + node.lines(after=2 * REPEAT_AFTER_S) == [
-        "no straggler can be named among ranks 0-2: waiting is not measured, because of this"
-    ]
+        lines += node.lines(after=2 * REPEAT_AFTER_S)
+    assert lines == ["a straggler may be missed: waiting is not measured, because of this"]
 
 
 @pytest.mark.parametrize(("at_first", "count"), [(None, 1), ("all_reduce 7 waits", 0)])

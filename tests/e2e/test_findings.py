@@ -163,7 +163,8 @@ def test_run_measures_waiting_by_itself_and_an_unwatched_job_says_why_it_does_no
     unwatched = site.torchrun(script, 2, "by hand")
     assert "at the end: rank 1 is holding the job back" in watched.ends()
     assert "rank 1 is holding the job back" in (site.folder / "page.html").read_text()
-    unwatched.says("no straggler can be named among ranks 0-1: waiting is not measured, because the job calls neither")
+    unwatched.says("a straggler may be missed: waiting is not measured, because the job calls neither")
+    until(lambda: site.command("status").ends(), accept=lambda text: "can be named among ranks 0-1" in text)
     assert site.scrape().all("own_seconds_total", run="unwatched") == []
 
 

@@ -59,7 +59,7 @@ class FindingNotifier:
                 self._ended = episode_file.bounded([*self._ended, *ended])
 
     def deliver(self, ranks: Sequence[RankView]) -> None:
-        """Post what `observe` has decided on, and tell each run once if no straggler can be named in it."""
+        """Post what `observe` has decided on, and tell each run once if its waiting is not measured."""
         self._save_episodes()
         while self._pending:
             (event, finding, episode), live = self._pending.popleft()
@@ -76,10 +76,10 @@ class FindingNotifier:
         self._log_hung_collectives(ranks)
         self._post_stacks_for_other_node(ranks)
         self._runs_with_wait_note &= {view.identity.run for view in ranks if view.alive}
-        for run, message in unmeasured_waits(ranks):
-            if run not in self._runs_with_wait_note:
+        for run, reason in unmeasured_waits(ranks):
+            if run not in self._runs_with_wait_note:  # the note names no rank, as the others may not have reported yet
                 self._runs_with_wait_note.add(run)
-                self.post_note(ranks, run, message)
+                self.post_note(ranks, run, f"a straggler may be missed: waiting is not measured, because {reason}")
 
     def post_note(self, ranks: Sequence[RankView], run: str, text: str) -> None:
         _post(_live_ranks(ranks, run), LogNote(text))

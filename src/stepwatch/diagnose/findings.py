@@ -73,7 +73,11 @@ def _merge_ranks(found: Iterable[Finding], job: Job) -> Iterator[Finding]:
 
 def blind_spots(views: Sequence[RankView]) -> list[tuple[str, str]]:
     """Return each run in which findings may be missed, with a message that says why."""
-    return [*unmeasured_waits(views), *_partly_on_this_node(views)]
+    unmeasured = [
+        (run, f"no straggler can be named among {name_ranks(ranks)}: waiting is not measured, because {reason}")
+        for (run, reason), ranks in unmeasured_waits(views).items()
+    ]
+    return [*unmeasured, *_partly_on_this_node(views)]
 
 
 def _partly_on_this_node(views: Sequence[RankView]) -> Iterator[tuple[str, str]]:
@@ -92,13 +96,10 @@ def _partly_on_this_node(views: Sequence[RankView]) -> Iterator[tuple[str, str]]
             )
 
 
-def unmeasured_waits(views: Iterable[RankView]) -> list[tuple[str, str]]:
-    """Return each run in which no straggler can be named, with a message that says why."""
+def unmeasured_waits(views: Iterable[RankView]) -> dict[tuple[str, str], list[int]]:
+    """Return the live ranks whose waiting is not measured, by run and reason."""
     ranks = defaultdict(list)
     for view in views:
         if view.alive and (reason := view.snapshot.breakdown.unmeasured_reason):
             ranks[view.identity.run, printable(reason)].append(view.identity.rank)
-    return [
-        (run, f"no straggler can be named among {name_ranks(each)}: waiting is not measured, because {reason}")
-        for (run, reason), each in ranks.items()
-    ]
+    return ranks

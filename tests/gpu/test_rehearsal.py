@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.site import ROOT
+from support.site import ROOT, TORCH_VERSION
 
 RUN = ROOT / "tests/gpu/run"
 RAN = ("passed", "missed a target")  # a short rehearsal meets its targets only by chance
@@ -24,7 +24,7 @@ def run(site, *arguments, status=0, **variables):
     [
         (["device_timing", "no_side_effects", "nvml", "cost"], "| an event pair |"),
         (["bursty_loader", "hidden_loader"], "## hidden_loader"),
-        (["ddp", "fsdp2"], "## fsdp2"),
+        (["ddp", "fsdp2"] if TORCH_VERSION >= (2, 6) else ["ddp"], "## ddp"),
         (["compile", "captures_with_teardown"], "| captures | 2 | 2 | ok |"),
     ],
     ids=["one device", "loaders", "two ranks", "captures"],

@@ -3,8 +3,10 @@
 import contextlib
 import gzip
 import importlib.metadata
+import itertools
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -24,6 +26,7 @@ STARTUP = ROOT / "tests/support/startup"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _LOG_TAIL_CHARS = 4000
 _open_sites = []
+_ports = itertools.count(secrets.randbelow(19000))  # each test process starts somewhere else
 
 # A job that trains until the test creates the file `stop`.
 LOOP = """
@@ -79,8 +82,10 @@ def in_namespaces(*kinds):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
+    """Return a port below those that Linux hands out by itself, so that no other socket takes it before its use."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 10000 + next(_ports) % 19000)) as taken:
+            return taken.getsockname()[1]
 
 
 def fetch(url):

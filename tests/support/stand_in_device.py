@@ -10,6 +10,7 @@ own process makes a `StandInDevice`, either with a clock of its own or with a `l
 
 import atexit
 import contextlib
+import importlib
 import os
 import struct
 import sys
@@ -30,6 +31,8 @@ def install(collective_seconds=1e-4, **options):
     """
     from support import stand_in_autograd, stand_in_collectives
 
+    if torch.__version__ < "2.6":  # its compiler refuses to be imported once the event class has been replaced
+        importlib.import_module("torch._dynamo")
     patch = types.SimpleNamespace(setattr=lambda owner, name, value, raising=True: setattr(owner, name, value))
     device = StandInDevice(patch, **{"clock": RealTime(), "event_cost": 5e-6} | options)
     device.job_may_synchronise = True

@@ -164,13 +164,14 @@ PROGRAMS = {
         print(torch.autograd.backward in HANDLED, torch.save in torch.overrides.get_ignored_functions())
     """,
     "pickling and copying": """
-        import dill
+        import dill, sys
         model = Net()
         optimizer = train(model)
         pair = (model, optimizer)
         for loaded, _ in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))):
             print(loaded(torch.ones(4)), list(vars(loaded)))
-        print(dill.copy(model, recurse=True, ignore=True)(torch.ones(4)))
+        if sys.version_info < (3, 15):  # where dill 0.4 can pickle a function
+            print(dill.copy(model, recurse=True, ignore=True)(torch.ones(4)))
         torch.utils.swap_tensors(model.layer.bias, nn.Parameter(torch.ones(4)))
     """,
     "Module.compile before the optimizer": """

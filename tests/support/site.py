@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import http.client
 import importlib.metadata
 import itertools
 import json
@@ -116,12 +117,15 @@ class Scrape:
 
 
 def until_scrape(read_text, when):
-    """Return the first scrape of which `when` is true. Connection errors are retried: daemons get replaced."""
+    """Return the first scrape of which `when` is true.
+
+    A failed scrape is retried, because a daemon that is being replaced refuses connections or stops in mid-response.
+    """
 
     def attempt():
         try:
             return Scrape(read_text())
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
             return error
 
     return until(attempt, accept=lambda found: isinstance(found, Scrape) and when(found))

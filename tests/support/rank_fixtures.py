@@ -19,6 +19,7 @@ def clock(monkeypatch):
     made = Clock()
     monkeypatch.setattr("stepwatch.sampler.spans.perf_counter", made)
     monkeypatch.setattr("stepwatch.sampler.steps.monotonic", made)
+    monkeypatch.setattr("stepwatch.sampler.loops.monotonic", made)
     monkeypatch.setattr("stepwatch.sampler.device_events.monotonic", made)
     return made
 

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -25,6 +26,17 @@ _JOB_VARIABLES = ("STEPWATCH_", "SLURM_", "PBS_", "LSB_", "FLUX_", "OMPI_", "PMI
 def pytest_addoption(parser):
     parser.addoption("--rewrite", action="store_true", help="rewrite generated files instead of comparing them")
     parser.addoption("--quick", action="store_true", help="run only the tests that start no process")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the many objects that the tests' imports create."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

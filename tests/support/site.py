@@ -58,12 +58,14 @@ def until(read, seconds=90, *, accept=bool):
     On a timeout the test fails with the last result and the logs of the open sites' jobs.
     """
     __tracebackhide__ = True
-    deadline = time.monotonic() + seconds
+    deadline, cpu_before = time.monotonic() + seconds, time.thread_time()
     while not accept(value := read()):
         if time.monotonic() >= deadline:
             logs = "".join(site.logs() for site in _open_sites)
             raise AssertionError(f"timed out after {seconds} s; the last value was {value!r}\n{logs}")
-        time.sleep(0.03)
+        # A costly read, such as a scrape, is repeated less often, which leaves the cores to the jobs.
+        time.sleep(min(0.03 + 30 * (time.thread_time() - cpu_before), 0.25))
+        cpu_before = time.thread_time()
     return value
 
 

@@ -73,7 +73,7 @@ def test_capture_says_when_no_rank_matches_or_no_step_comes(site, capsys, steps,
 
 
 def test_capture_finds_the_jobs_folder_follows_each_cycle_and_fails_on_a_refusal(site):
-    site.python(LOOP, STEPWATCH_COOLDOWN_S=600)
+    site.fork(LOOP, STEPWATCH_COOLDOWN_S=600)
     site.stepping()
     output = site.command("capture", "ranks=tp", "repeat=2", "--shapes", STEPWATCH_OUTPUT_DIR=None).ends()
     assert output.count("rank 0: ok") == output.count("A step took") == 2
@@ -89,7 +89,7 @@ def test_capture_finds_the_jobs_folder_follows_each_cycle_and_fails_on_a_refusal
 
 def test_capture_names_every_run_that_it_reached(site):
     for run in ("first", "second one"):
-        site.python(LOOP, STEPWATCH_RUN=run)
+        site.fork(LOOP, STEPWATCH_RUN=run)
     site.stepping(ranks=2)
     assert "The request reached runs 'first', 'second one'. Add run=NAME" in site.command("capture", "steps=1").ends()
 

@@ -21,7 +21,7 @@ def verdicts(job, status):
 
 
 def test_a_healthy_node_with_a_job_has_no_fault(site):
-    job = site.python(LOOP)
+    job = site.fork(LOOP)
     site.stepping()
     found = verdicts(site.command("doctor"), 0)
     topics = [
@@ -42,7 +42,7 @@ def test_a_healthy_node_with_a_job_has_no_fault(site):
 
 
 def test_each_fault_comes_with_its_remedy(site):
-    site.python(LOOP, STEPWATCH_SIGNAL="none")
+    site.fork(LOOP, STEPWATCH_SIGNAL="none")
     site.stepping()
     psutil.Process(site.status()["daemons"][0]["pid"]).send_signal(signal.SIGSTOP)
     (site.folder / "file").touch()

@@ -31,7 +31,7 @@ def test_a_job_that_ends_in_mid_capture_keeps_its_status_and_leaves_a_partial_tr
 
 @pytest.mark.parametrize("how", ["thread ends", "stopped from another thread", "daemon thread"])
 def test_a_capture_is_stopped_only_on_the_thread_that_began_it(site, how):
-    job = site.python(
+    job = site.fork(
         f"""
         import threading, time, torch, stepwatch
         stepwatch.start(schedule="steps=5000", signal="none")
@@ -62,7 +62,7 @@ def test_a_capture_is_stopped_only_on_the_thread_that_began_it(site, how):
 
 
 def test_sigterm_in_mid_capture_ends_the_job_as_usual_and_the_reader_reports_failure(site):
-    job = site.python(LOOP)
+    job = site.fork(LOOP)
     site.stepping()
     command = site.command("capture", "steps=5000")
     command.says("recording")
@@ -72,7 +72,7 @@ def test_sigterm_in_mid_capture_ends_the_job_as_usual_and_the_reader_reports_fai
 
 
 def test_memory_stays_flat_over_twenty_captures_with_the_garbage_collector_off(site):
-    job = site.python(
+    job = site.fork(
         """
         import gc, queue, psutil, torch, stepwatch
         gc.disable()
@@ -116,7 +116,7 @@ def test_the_jobs_own_span_may_outlive_one_capture_and_end_in_the_next(site):
 @pytest.mark.parametrize("stage", ["prepare_trace", "stop_trace", "export_chrome_trace"])
 @pytest.mark.parametrize("raised", ["KeyboardInterrupt", "TimeoutError"])
 def test_what_a_signal_handler_raises_in_the_profiler_reaches_the_job_and_steps_go_on(site, stage, raised):
-    job = site.python(
+    job = site.fork(
         f"""
         import signal, torch, stepwatch
 

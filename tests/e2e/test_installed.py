@@ -83,12 +83,18 @@ def test_prometheus_scrapes_a_job_and_fires_an_alert_from_the_files_that_the_whe
     assert "## StepwatchRankDead" in (folder / "runbook.md").read_text()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_once_installed(site, source, request):
-    environment = request.getfixturevalue(source)
-    output = site.spawn(
-        environment / "bin/stepwatch", "demo", "--seconds", 1, "--device", "cpu", PYTHONPATH=None
-    ).ends()
+def test_an_install_from_git_has_the_same_files_as_the_wheel(wheel, git):
+    def files(environment):
+        (package,) = environment.glob("lib/*/site-packages/stepwatch")
+        found = (path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc")
+        return {path.relative_to(package): path.read_bytes() for path in found}
+
+    assert files(git) == files(wheel)
+    assert "demo" in run(git / "bin/stepwatch", "--help")
+
+
+def test_the_demo_runs_once_installed(site, wheel):
+    output = site.spawn(wheel / "bin/stepwatch", "demo", "--seconds", 1, "--device", "cpu", PYTHONPATH=None).ends()
     (capture,) = site.captures()
     pid = site.status()["ranks"][1]["pid"]
     for part in (

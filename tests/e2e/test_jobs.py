@@ -44,7 +44,7 @@ def test_the_ddp_example_has_exact_counts_and_the_same_loss_with_stepwatch_on_an
 
 
 def test_metrics_answer_while_a_rank_holds_the_gil_and_a_killed_rank_is_dead_at_once(site):
-    job = site.python(
+    job = site.fork(
         """
         import ctypes, stepwatch
         stepwatch.start()
@@ -97,7 +97,7 @@ def test_a_fork_records_nothing_survives_the_signal_and_does_not_keep_its_dead_p
 
 
 def test_loader_workers_never_become_ranks_and_one_forked_in_a_capture_does_not_record(site):
-    job = site.python(
+    job = site.fork(
         """
         import psutil, torch, stepwatch
         from torch.utils.data import DataLoader
@@ -146,9 +146,9 @@ def test_spawned_ranks_learn_their_numbers_from_a_process_group_made_after_start
 
 
 def test_a_second_job_of_the_same_name_gets_a_suffix_and_shares_the_endpoint(site):
-    site.python(LOOP)
+    site.fork(LOOP)
     site.stepping()
-    second = site.python(LOOP)
+    second = site.fork(LOOP)
     site.stepping(ranks=2)
     assert {sample.labels["run"] for sample in site.scrape().all("steps_total")} == {"test", "test-2"}
     assert ["'test-2'" in warning for warning in second.warnings] == [True]

@@ -47,7 +47,7 @@ def test_two_nodes_give_one_verdict_and_their_record_outlasts_a_kill_of_everythi
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "LOCAL_RANK": 0}
     shared |= {"STEPWATCH_AUTO_CAPTURE": "true", "STEPWATCH_STALL_S": 4, "STEPWATCH_CAPTURE_MARGIN_S": 1}
     runtimes = [site.folder / f"node{rank}" for rank in (0, 1)]
-    first, second = (site.python(TWO_NODES, RANK=n, STEPWATCH_RUNTIME_DIR=runtimes[n], **shared) for n in (0, 1))
+    first, second = (site.fork(TWO_NODES, RANK=n, STEPWATCH_RUNTIME_DIR=runtimes[n], **shared) for n in (0, 1))
 
     first.says("rank 1 is holding the job back")
     alone = site.status(runtimes[0])

@@ -9,7 +9,7 @@ from support.site import LOOP
 
 
 def test_usr1_gives_a_three_step_trace_and_the_job_continues(site):
-    job = site.python(LOOP)
+    job = site.fork(LOOP)
     site.stepping()
     os.kill(job.pid, signal.SIGUSR1)
     (capture,) = site.captures(1)
@@ -46,7 +46,7 @@ def test_the_signal_is_harmless_while_the_job_shuts_down(site):
     ],
 )
 def test_another_handler_is_left_alone_with_a_pointer_to_the_trigger_file(site, handler, expected_output):
-    job = site.python(
+    job = site.fork(
         f"""
         import faulthandler, signal, stepwatch
         {handler}
@@ -62,7 +62,7 @@ def test_another_handler_is_left_alone_with_a_pointer_to_the_trigger_file(site, 
 
 @pytest.mark.parametrize("requeue", [True, False])
 def test_under_slurm_a_trainer_finds_the_signal_free_and_may_take_it_for_requeueing(site, requeue):
-    job = site.python(
+    job = site.fork(
         f"""
         import signal, stepwatch
         stepwatch.start()
@@ -79,7 +79,7 @@ def test_under_slurm_a_trainer_finds_the_signal_free_and_may_take_it_for_requeue
 
 
 def test_start_on_another_thread_works_without_the_signal(site):
-    job = site.python(
+    job = site.fork(
         """
         import threading, stepwatch
 

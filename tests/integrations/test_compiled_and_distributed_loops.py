@@ -52,7 +52,7 @@ ADAM = "torch.optim.Adam(model.parameters())"
 )
 def test_compiled_code_keeps_its_graphs_and_its_loss_and_steps_are_exact(site, optimizer, compiling, regions):
     source = SET_UP + COMPILED.format(optimizer=optimizer, compiling=compiling)
-    jobs = site.python(source), site.run(source, STEPWATCH_SCHEDULE="start_step=6")
+    jobs = site.fork(source), site.run(source, STEPWATCH_SCHEDULE="start_step=6")
     without, under = (re.search("result .*", job.ends())[0] for job in jobs)
     assert under == without
     assert counts(site) == dict.fromkeys(("steps", "data", *regions), 12)

@@ -40,7 +40,7 @@ def result(site, job, warnings=0):
 
 
 def train(site, *words, trainer="TextTrainer", warnings=0, **config):
-    return result(site, site.python(TRAIN, json.dumps(config), trainer, *words), warnings)
+    return result(site, site.fork(TRAIN, json.dumps(config), trainer, *words), warnings)
 
 
 def calls(scrape, **labels):
@@ -130,7 +130,7 @@ def test_two_ranks_give_their_topology_and_count_each_batch_once(site, parallel,
 
 
 def test_a_trigger_yields_a_trace(site):
-    job = site.python(TRAIN, '{"train_iters": 1000000}', "TextTrainer", "callback")
+    job = site.fork(TRAIN, '{"train_iters": 1000000}', "TextTrainer", "callback")
     site.stepping()
     site.trigger.write_text("steps=2\n")
     (capture,) = site.captures(1)
@@ -169,10 +169,10 @@ def test_a_loop_that_never_calls_on_train_begin_is_counted(site):
             callback.on_step_end(state, loss=0.0)
         callback.on_train_end(state)
     """
-    site.python(source).ends()
+    site.fork(source).ends()
     assert [site.scrape()(name) for name in ("steps_total", "step_number")] == [3, 43]
 
 
 def test_the_example_runs(site):
-    site.python(ROOT / "examples/hyper_parallel_trainer.py", "{}").ends()
+    site.fork(ROOT / "examples/hyper_parallel_trainer.py", "{}").ends()
     assert calls(site.scrape()) == CALLS

@@ -22,6 +22,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.fork_server import ForkedProcess
+
 ROOT = Path(__file__).parents[2]
 STARTUP = ROOT / "tests/support/startup"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -162,22 +164,17 @@ class Capture:
         return [int(name.partition("#")[2]) for name in self.names() if name.startswith("ProfilerStep#")]
 
 
+def _new_process(command, folder, environ, log):
+    with log.open("wb") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(command, cwd=folder, env=environ, start_new_session=True, **streams)
+
+
 class Job:
     """A process whose stdout and stderr go to one log file."""
 
-    def __init__(self, command, folder, environ, log):
-        self._log = log
-        with log.open("wb") as output:
-            self.process = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        self.pid = self.process.pid
+    def __init__(self, process, log):
+        self.process, self.pid, self._log = process, process.pid, log
 
     @property
     def output(self):
@@ -242,13 +239,17 @@ class Site:
     def logs(self):
         return "".join(job.describe() for job in self._jobs)
 
-    def spawn(self, *command, **variables):
-        """Start a process with these extra environment variables. A variable set to None is removed."""
+    def spawn(self, *command, forked=False, **variables):
+        """Start a process with these extra environment variables. A variable set to None is removed.
+
+        A `forked` Python process starts with torch already imported: see `support.fork_server`.
+        """
         paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH"), str(STARTUP)]))
         merged = os.environ | {"PYTHONPATH": paths} | variables
         environ = {name: str(value) for name, value in merged.items() if value is not None}
         log = self.folder / f"job-{len(self._jobs)}.log"
-        self._jobs.append(Job(list(map(str, command)), self.folder, environ, log))
+        start = ForkedProcess if forked else _new_process
+        self._jobs.append(Job(start(list(map(str, command)), self.folder, environ, log), log))
         return self._jobs[-1]
 
     def script(self, source):
@@ -261,12 +262,16 @@ class Site:
     def python(self, source, *arguments, **variables):
         return self.spawn(sys.executable, self.script(source), *arguments, **variables)
 
+    def fork(self, source, *arguments, **variables):
+        return self.python(source, *arguments, forked=True, **variables)
+
     def torchrun_command(self, ranks):
         launcher = (sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}")
         return (*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}")
 
     def torchrun(self, source, ranks, *arguments, **variables):
-        return self.spawn(*self.torchrun_command(ranks), self.script(source), *arguments, **variables)
+        """Only torchrun itself is forked. It starts each rank as a new interpreter."""
+        return self.spawn(*self.torchrun_command(ranks), self.script(source), *arguments, forked=True, **variables)
 
     def command(self, *arguments, **variables):
         return self.spawn(sys.executable, "-m", "stepwatch", *arguments, **variables)

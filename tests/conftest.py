@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Keep the garbage collector away from the many objects that the tests' imports create."""
+    """Save time by excluding the many objects that the tests' imports create from garbage collection."""
     gc.disable()
     try:
         return (yield)

@@ -65,7 +65,7 @@ def until(read, seconds=90, *, accept=bool):
         if time.monotonic() >= deadline:
             logs = "".join(site.logs() for site in _open_sites)
             raise AssertionError(f"timed out after {seconds} s; the last value was {value!r}\n{logs}")
-        # A costly read, such as a scrape, is repeated less often, which leaves the cores to the jobs.
+        # Sleep longer after a costly read, such as a scrape, so that polling takes about 3% of a core.
         time.sleep(min(0.03 + 30 * (time.thread_time() - cpu_before), 0.25))
         cpu_before = time.thread_time()
     return value
